@@ -1,0 +1,1 @@
+"""Paired speed measurements. Run them with `python -m benchmarks`."""

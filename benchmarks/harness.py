@@ -1,0 +1,78 @@
+"""Interleaved timing, fresh-process measurements and the rows they are printed as."""
+
+from __future__ import annotations
+
+import dataclasses
+import multiprocessing
+import resource
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One figure: the median and quartiles of the ratios of paired measurements."""
+
+    case: str
+    numerators: Sequence[float]
+    denominators: Sequence[float]
+    unit: str = "s"
+
+    def __str__(self) -> str:
+        ratios = [a / b for a, b in zip(self.numerators, self.denominators)]
+        low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+        scale, unit = (1000, "ms") if self.unit == "s" else (1, self.unit)
+        top, bottom = (scale * statistics.median(s) for s in (self.numerators, self.denominators))
+        return (
+            f"| {self.case} | {middle:.2f}x | {low:.2f}-{high:.2f} "
+            f"| {top:.5g} / {bottom:.5g} {unit} |"
+        )
+
+
+def interleave(
+    calls: Mapping[str, Callable[[], object]], rounds: int = 31, slot: float = 0.05
+) -> dict[str, list[float]]:
+    """Seconds per call, one sample a round. Each round runs every call for about `slot` seconds.
+
+    The order rotates, so drift in the machine's speed falls on all sides alike.
+    """
+    names = list(calls)
+    for call in calls.values():
+        for _ in range(3):
+            call()
+    repeats = max(1, round(slot / seconds(calls[names[0]], 3)))
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(seconds(calls[name], repeats))
+    return samples
+
+
+def seconds(call: Callable[[], object], repeats: int = 1) -> float:
+    """Mean wall time of `call`."""
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def in_fresh_process(fn: Callable[..., T], *args: Any) -> T:
+    """Calls a module-level function in a new interpreter, where no cache is warm."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *args).result()
+
+
+def peak_mib() -> float:
+    """This process's peak resident memory."""
+    try:
+        # ru_maxrss would start from the parent's peak; VmHWM starts afresh.
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 2**10
+    except FileNotFoundError:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # macOS counts bytes.

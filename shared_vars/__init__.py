@@ -1,0 +1,1 @@
+"""Shared variables, a mirrored strategy and a merged read path for TensorFlow."""
