@@ -1,0 +1,160 @@
+"""What TensorFlow and Keras privately ask of a variable, for variables that are views."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.ops import resource_variable_ops
+
+_VALUE_KEY = "VARIABLE_VALUE"
+
+
+class VirtualVariable(tf.Variable):
+    """A variable defined by `read` and `write`. It is saved as a real one of its shape would be."""
+
+    def __init__(self, like: tf.Variable, shape: tuple[int, ...], name: str) -> None:
+        self._like = like
+        self._shape = tf.TensorShape(shape)
+        self._name = name
+        self._unique_id = object()  # Keras optimizers tell variables apart by this.
+
+    def read(self) -> tf.Tensor:
+        raise NotImplementedError
+
+    def write(self, value: tf.Tensor) -> None:
+        raise NotImplementedError
+
+    name = property(lambda self: self._name)
+    shape = property(lambda self: self._shape)
+    dtype = property(lambda self: self._like.dtype)
+    device = property(lambda self: self._like.device)
+    trainable = property(lambda self: self._like.trainable)
+    synchronization = property(lambda self: self._like.synchronization)
+    aggregation = property(lambda self: self._like.aggregation)
+    constraint = property(lambda self: None)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} shape={self.shape} dtype={self.dtype.name}>"
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
+        return tf.convert_to_tensor(self.read(), dtype, name=name)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.read().__array__(*args, **kwargs)
+
+    def __getitem__(self, index: Any) -> tf.Tensor:
+        return self.read()[index]
+
+    def __float__(self) -> float:
+        return float(self.read())
+
+    def value(self) -> tf.Tensor:
+        return self.read()
+
+    def read_value(self) -> tf.Tensor:
+        return self.read()
+
+    def numpy(self) -> Any:
+        return self.read().numpy()
+
+    def checked(self, value: Any) -> tf.Tensor:
+        """`value` as a tensor, if it has this variable's dtype and shape."""
+        value = tf.convert_to_tensor(value, self.dtype)
+        if not self.shape.is_compatible_with(value.shape):
+            raise ValueError(
+                f"'{self.name}' has shape {self.shape} and cannot take a value of shape "
+                f"{value.shape}."
+            )
+        return value if value.shape.is_fully_defined() else tf.ensure_shape(value, self.shape)
+
+    def assign(self, value: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        self.write(self.checked(value))
+        return self
+
+    def assign_add(self, delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self.assign(self.read() + self.checked(delta))
+
+    def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self.assign(self.read() - self.checked(delta))
+
+    def scatter_add(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self._scatter(tf.tensor_scatter_nd_add, sparse_delta)
+
+    def scatter_sub(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self._scatter(tf.tensor_scatter_nd_sub, sparse_delta)
+
+    def scatter_update(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self._scatter(tf.tensor_scatter_nd_update, sparse_delta)
+
+    def _scatter(self, op: Any, rows: tf.IndexedSlices) -> VirtualVariable:
+        return self.assign(op(self.read(), tf.expand_dims(rows.indices, -1), rows.values))
+
+    @property
+    def _shared_name(self) -> str:
+        return self._name.partition(":")[0]
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {_VALUE_KEY: self.read()}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
+        self.assign(restored_tensors[_VALUE_KEY])
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        object_map[self] = self._snapshot()
+
+    def _export_to_saved_model_graph(
+        self, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any
+    ) -> list[tf.Tensor]:
+        real = self._snapshot()
+        resources = real._export_to_saved_model_graph(object_map, tensor_map, options, **kwargs)
+        object_map[self] = object_map[real]
+        return resources
+
+    def _write_object_proto(self, proto: Any, options: Any) -> None:
+        self._snapshot()._write_object_proto(proto, options)
+
+    def _snapshot(self) -> tf.Variable:
+        """A real copy on the host that no strategy mirrors."""
+        with context.eager_mode(), tf.device("CPU:0"):
+            return resource_variable_ops.ResourceVariable(
+                self.read(), trainable=self.trainable, name=self._shared_name
+            )
+
+
+def backing(variable: Any) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def as_keras(value: tf.Variable, like: keras.Variable) -> keras.Variable:
+    """A Keras variable with the settings of `like` that reads and writes `value`."""
+    variable = object.__new__(type(like))
+    shape = tuple(value.shape)
+    vars(variable).update(vars(like), _value=value, _shape=shape, _ndim=len(shape))
+    return variable
+
+
+def rehouse(variable: keras.Variable, value: tf.Variable, strategy: Any) -> None:
+    """Makes `value` the storage of a Keras variable, and frees what it had.
+
+    A function traced earlier still holds the old storage. Emptied, it makes that function fail,
+    where it would otherwise go on with state that nothing else sees.
+    """
+    old, variable._value = variable._value, value
+    empty = tf.zeros([0], old.dtype)
+    for copy in strategy.experimental_local_results(old):
+        with tf.device(copy.device):
+            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=empty)
+
+
+def captured_ids() -> set[int]:
+    """The `id` of every tensor that the functions now being traced have captured."""
+    ids: set[int] = set()
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    while isinstance(graph, tf.__internal__.FuncGraph):
+        ids.update(map(id, graph.external_captures))
+        graph = graph.outer_graph
+    return ids

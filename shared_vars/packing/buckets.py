@@ -1,0 +1,87 @@
+"""A bucket: variables whose slots lie end to end, and the one update they share."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import keras_variables
+from shared_vars._tf.keras_optimizers import Internals
+from shared_vars.packing import layout, views
+
+
+class Bucket:
+    """Moves the slots of some variables into one vector for each kind of slot.
+
+    The optimizer keeps the slot objects it made, in the same lists. Each becomes a window on a
+    vector, so whatever lists, saves or restores slots finds the plain optimizer's layout.
+    """
+
+    def __init__(self, internals: Internals, members: Mapping[int, tf.Variable]) -> None:
+        """`members` maps the optimizer's index of each variable to the variable."""
+        shapes = {index: tuple(variable.shape) for index, variable in members.items()}
+        order = sorted(members, key=lambda index: (layout.stacking_key(shapes[index]), index))
+        self.members = {index: members[index] for index in order}
+        self._shapes = shapes
+        edges = [0, *itertools.accumulate(math.prod(shapes[index]) for index in order)]
+        self._spans = dict(zip(order, map(range, edges, edges[1:])))
+        self._decays = internals.decays(members[order[0]])
+        self._vectors = {
+            name: self._gather(internals, name, [slots[index] for index in order])
+            for name, slots in internals.slots().items()
+        }
+
+    def _gather(self, internals: Internals, name: str, slots: Sequence[Any]) -> Any:
+        first = next(iter(self.members.values()))
+        old = [keras_variables.backing(slot) for slot in slots]
+        with internals.creating_variables():
+            with tf.device(first.device):
+                initial = self._layout(list(self.members)).join(old)
+            with internals.strategy.extended.colocate_vars_with(first):
+                vector = tf.Variable(initial, trainable=False, name=f"packed_{name.strip('_')}")
+            for index, slot, storage in zip(self.members, slots, old):
+                spans = [self._spans[index]]
+                window = views.Window(vector, spans, self._shapes[index], storage.name)
+                keras_variables.rehouse(slot, window, internals.strategy)
+        return keras_variables.as_keras(vector, like=slots[0])
+
+    def _layout(self, indices: Sequence[int]) -> layout.Layout:
+        return layout.Layout([self._shapes[index] for index in indices])
+
+    def join(self, gradients: Mapping[int, Any]) -> tf.Tensor:
+        """One vector from the gradients of some members, given in the order of `members`."""
+        exact = [
+            gradient
+            if gradient.shape.is_fully_defined()
+            else tf.ensure_shape(gradient, self._shapes[index])
+            for index, gradient in gradients.items()
+        ]
+        return self._layout(list(gradients)).join(exact)
+
+    def update(
+        self, internals: Internals, strategy: Any, indices: Sequence[int], gradient: Any, rate: Any
+    ) -> None:
+        """Decays and updates these members on every device. The others' slots stay as they are."""
+        plan = self._layout(indices)
+        slots = dict(self._vectors)
+        if len(indices) < len(self.members):
+            spans = [self._spans[index] for index in indices]
+            for name, whole in self._vectors.items():
+                part = views.Window(keras_variables.backing(whole), spans, (plan.size,), name)
+                slots[name] = keras_variables.as_keras(part, like=whole)
+        weight_decay = internals.optimizer.weight_decay if self._decays else None
+
+        def on_device(first: Any, others: Sequence[Any], gradient: Any, rate: Any) -> None:
+            joined = views.Joined([first, *others], plan)
+            if weight_decay is not None:
+                dtype = joined.dtype
+                joined.assign_sub(joined * tf.cast(weight_decay, dtype) * tf.cast(rate, dtype))
+            internals.run_rule(gradient, joined, slots, rate)
+            joined.flush()
+
+        first, *others = (self.members[index] for index in indices)
+        strategy.extended.update(first, on_device, args=(others, gradient, rate), group=False)
