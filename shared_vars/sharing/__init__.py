@@ -1,0 +1,1 @@
+"""Hands the first device's variables to the others: names, requests, matching, store, creator."""

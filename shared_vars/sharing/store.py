@@ -1,0 +1,174 @@
+"""`VariableStore` and `make_fn`, the two ways to get a sharing creator."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars import text
+from shared_vars._tf import autograph
+from shared_vars.sharing import creator
+from shared_vars.sharing.ledger import Ledger
+from shared_vars.sharing.matching import Claims
+from shared_vars.sharing.requests import Request
+
+
+class _OwnShelf:
+    def __init__(self) -> None:
+        self.current = Ledger()
+
+    def ledger(self) -> Ledger:
+        return self.current
+
+    def put(self, name: str | None, request: Request, variable: Any) -> None:
+        ledger = self.current
+        with ledger.lock:
+            ledger.add(request, variable)
+
+
+class VariableStore:
+    """Holds the first device's variables for the other devices.
+
+    >>> store = VariableStore()
+    >>> with store.scope(0):
+    ...     first = tf.Variable(1.0, name="w")
+    >>> with store.scope(1):
+    ...     second = tf.Variable(2.0, name="w_1")
+    >>> second is first
+    True
+    """
+
+    def __init__(self) -> None:
+        self._shelf = _OwnShelf()
+        self._progress: dict[int, Claims] = {}
+        self._changed = threading.Condition()
+        self._builders: list[int] = []  # The threads now inside scope(0).
+        self._built = False
+        self._failure: BaseException | None = None
+
+    def __len__(self) -> int:
+        return sum(record.variable is not None for record in self._shelf.current.records)
+
+    @autograph.unconverted
+    def scope(
+        self, device_id: int, *, timeout: float | None = 300.0
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context in which device 0 creates variables and every other device reuses them.
+
+        A device that enters again carries on where it left off. Any device but the first waits
+        until the first has left its scope, and raises the first's error if it failed.
+
+        Args:
+            device_id: The tower's number, from 0.
+            timeout: Seconds to wait before a TimeoutError, or None for no limit.
+        """
+        device_id = creator.checked_device_id(device_id)
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}.")
+        return self._other_scope(device_id, timeout) if device_id else self._first_scope()
+
+    def report(self) -> str:
+        """A table of the stored variables, who shares each, and on what evidence."""
+        records = [r for r in self._shelf.current.records if r.variable is not None]
+        if not records:
+            return "No variables stored."
+        rows = [
+            (
+                record.request.path,
+                record.traits.get("shape"),
+                record.traits.get("dtype"),
+                ", ".join(map(str, sorted(record.shared_with))) or "unclaimed",
+                ", ".join(sorted(set(record.shared_with.values()))),
+                record.request.source,
+            )
+            for record in records
+        ]
+        shared = sum(bool(record.shared_with) for record in records)
+        header = ("variable", "shape", "dtype", "shared with", "matched by", "created at")
+        return f"{text.table(header, rows)}\n{shared} shared, {len(records) - shared} unclaimed."
+
+    def clear(self) -> None:
+        """Releases the variables and makes the store as new."""
+        with self._changed:
+            self._shelf.current = Ledger()
+            self._progress.clear()
+            self._built, self._failure = False, None
+
+    @contextlib.contextmanager
+    def _first_scope(self) -> Iterator[None]:
+        records = self._shelf.current.records
+        before = len(records)
+        with self._changed:
+            self._builders.append(threading.get_ident())
+            self._failure = None
+        try:
+            with tf.variable_creator_scope(creator.storing(self._shelf)):
+                yield
+        except BaseException as error:
+            # After a retry, the others must not get the variables of the attempt that failed.
+            for record in records[before:]:
+                record.variable = None
+            self._failure = error
+            raise
+        finally:
+            with self._changed:
+                self._builders.remove(threading.get_ident())
+                self._built = True
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _other_scope(self, device_id: int, timeout: float | None) -> Iterator[None]:
+        with self._changed:
+            if threading.get_ident() in self._builders:
+                raise RuntimeError(
+                    f"scope({device_id}) cannot open inside scope(0): leave it first."
+                )
+            if not self._changed.wait_for(self._first_is_done, timeout):
+                state = "is still inside" if self._builders else "has not entered"
+                raise TimeoutError(
+                    f"Device {device_id} waited {timeout} s for the first device, which {state} "
+                    "scope(0). Build the first tower first, or pass a longer timeout."
+                )
+            if self._failure is not None:
+                raise self._failure
+        with tf.variable_creator_scope(creator.reusing(self._shelf, device_id, self._progress)):
+            yield
+
+    def _first_is_done(self) -> bool:
+        return not self._builders and (self._built or bool(self._shelf.current.records))
+
+
+@autograph.unconverted
+def make_fn(
+    store: MutableMapping[str, list[Any]] | VariableStore, device_id: int
+) -> creator.Creator:
+    """Returns a creator for `tf.variable_creator_scope` that shares variables through `store`.
+
+    Device 0 creates variables and stores them. Any other device gets the stored variable that it
+    means, or a VariableMismatchError; it never creates one or runs an initializer. Each creator
+    starts from the beginning of the store, and none waits for another.
+
+    >>> store = {}
+    >>> for device_id in range(2):
+    ...     with tf.variable_creator_scope(make_fn(store, device_id)):
+    ...         print(tf.Variable(device_id + 10, name="w").numpy())
+    10
+    10
+
+    Args:
+        store: A dict, empty at first, or a VariableStore. Give every device the same one.
+        device_id: The tower's number, from 0.
+    """
+    shelf: creator.Shelf
+    if isinstance(store, VariableStore):
+        shelf = store._shelf  # noqa: SLF001
+    elif isinstance(store, MutableMapping):
+        shelf = creator.DictShelf(store)
+    else:
+        raise TypeError(f"store must be a dict or a VariableStore, not {type(store).__name__}.")
+    device_id = creator.checked_device_id(device_id)
+    return creator.reusing(shelf, device_id, {}) if device_id else creator.storing(shelf)
