@@ -1,0 +1,33 @@
+"""Questions for TensorFlow's kernel registry, which also knows devices that are not present."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from tensorflow.python.framework import kernels
+
+
+@functools.cache
+def _constraints(op: str, device_type: str) -> list[dict[str, frozenset[int]]]:
+    """For each kernel that the device can use, the dtypes that it allows for each attribute."""
+    return [
+        {rule.name: frozenset(rule.allowed_values.list.type) for rule in kernel.constraint}
+        for kernel in kernels.get_registered_kernels_for_op(op).kernel
+        if kernel.device_type in (device_type, "DEFAULT")
+    ]
+
+
+def supports(node: Any, device_type: str) -> bool:
+    """Whether a kernel is registered for a NodeDef's op and dtypes on this type of device."""
+
+    def dtypes(name: str) -> set[int]:
+        if name not in node.attr:
+            return set()
+        value = node.attr[name]
+        return {value.type} if value.type else set(value.list.type)
+
+    return any(
+        all(dtypes(name) <= allowed for name, allowed in kernel.items())
+        for kernel in _constraints(node.op, device_type)
+    )

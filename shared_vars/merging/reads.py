@@ -1,0 +1,124 @@
+"""Shares repeated reads of a variable, and merges the reads of many.
+
+Reads go together only if they wait for the same ops and the same fetches need them. The node that
+replaces them waits for those ops too, and all that waited for any of them waits for it. So no read
+crosses a write, and none runs in a step that did not run it before.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+
+from shared_vars._tf.protos import NodeDef
+from shared_vars.merging import placement, variables
+from shared_vars.merging.body import Edit
+from shared_vars.merging.eligibility import Eligibility
+from shared_vars.merging.flow import Scope
+from shared_vars.merging.report import Entry
+from shared_vars.merging.variables import Variable
+
+Needs = Callable[[str], frozenset[str]]  # From a node's name to the fetches that need it.
+
+
+def rewrite_reads(scope: Scope, edit: Edit, rules: Eligibility, needs: Needs) -> Iterator[Entry]:
+    body = scope.body
+    groups: dict[object, dict[Variable, list[NodeDef]]] = collections.defaultdict(dict)
+    for name, node in body.nodes.items():
+        if node.op not in ("ReadVariableOp", variables.READS_OP) or not needs(name):
+            continue
+        reason = rules.of_read(scope, node)
+        for tensor in body.data[name]:
+            handle = scope.handles.get(tensor)
+            if handle is None or reason:
+                device = rules.places[handle.variable].label if handle else node.device
+                yield Entry(
+                    "read", name, placement.label(device), reason=reason, fetches=needs(name)
+                )
+            else:
+                key = rules.places[handle.variable], frozenset(body.controls[name]), needs(name)
+                groups[key].setdefault(handle.variable, []).append(node)
+    for group in groups.values():
+        yield from _rewrite_group(scope, edit, rules, needs, group)
+
+
+def _rewrite_group(
+    scope: Scope, edit: Edit, rules: Eligibility, needs: Needs, group: dict[Variable, list[NodeDef]]
+) -> Iterator[Entry]:
+    body = scope.body
+    # Each unit is the reads that one fetch of a variable's value will serve.
+    units: list[tuple[Variable, list[NodeDef]]] = []
+    for variable, reads in group.items():
+        shared = len(reads) > 1 and _sharing_pays(scope, variable, reads, rules)
+        units += [(variable, reads)] if shared else [(variable, [read]) for read in reads]
+    reasons = {variable: rules.of_merged_read(variable) for variable in group}
+    members = [unit for unit in units if reasons[unit[0]] is None]
+
+    merged = None
+    if len(members) > 1:
+        firsts = [reads[0].name for _, reads in members]
+        merged = edit.new_name("merged_reads", firsts)
+        handles = [body.data[name][0] for name in firsts]
+        node = variables.reads_node(merged, handles, [variable for variable, _ in members])
+        node.input.extend(f"^{name}" for name in sorted(body.controls[firsts[0]]))
+        edit.put(node)
+        for at, (variable, reads) in enumerate(members):
+            _serve(scope, edit, variable, reads, body.tensor(merged, "values", at), merged)
+
+    for variable, reads in units:
+        into = merged if reasons[variable] is None else None
+        if into is None and len(reads) > 1:
+            name = edit.new_name("shared_read", (read.name for read in reads))
+            node = NodeDef(name=name, op="ReadVariableOp", input=reads[0].input)
+            node.attr["dtype"].type = variable.dtype
+            edit.put(node)
+            _serve(scope, edit, variable, reads, body.tensor(name, "value"), name)
+        reason = None if into else reasons[variable] or "no other read can go with it"
+        device = rules.places[variable].label
+        for at, read in enumerate(reads):
+            yield Entry("read", read.name, device, into, at > 0, reason, needs(read.name))
+
+
+def _sharing_pays(
+    scope: Scope, variable: Variable, reads: Sequence[NodeDef], rules: Eligibility
+) -> bool:
+    """In "auto", only if it saves sending the value to another device a second time."""
+    if rules.options.merge == "all":
+        return True
+    destinations = collections.Counter(_destination(scope, variable, read) for read in reads)
+    home = placement.parsed(variable.device)
+    return any(
+        count > 1 and home.make_merged_spec(placement.parsed(device)) != home
+        for device, count in destinations.items()
+    )
+
+
+def _destination(scope: Scope, variable: Variable, read: NodeDef) -> str:
+    """The device on which a read's value is used, or the variable's if there are several."""
+    body = scope.body
+    devices = {body.nodes[name].device for name in body.consumers[read.name]}
+    return devices.pop() if len(devices) == 1 else variable.device
+
+
+def _serve(
+    scope: Scope, edit: Edit, variable: Variable, reads: Sequence[NodeDef], value: str, source: str
+) -> None:
+    """Gives the consumers of `reads` the tensor `value`, which the node `source` reads.
+
+    Each read keeps a tensor of its own, from one IdentityN per device. If Grappler saw that they
+    are equal it would turn `v*a + v*b` into `v*(a + b)`, which rounds differently.
+    """
+    if len(reads) == 1:
+        edit.supersede(reads[0], "value", value, source)
+        return
+    by_device = collections.defaultdict(list)
+    for read in reads:
+        by_device[_destination(scope, variable, read)].append(read)
+    for device, served in by_device.items():
+        name = edit.new_name("shared_value", (read.name for read in served))
+        node = NodeDef(name=name, op="IdentityN", input=[value] * len(served), device=device)
+        node.attr["T"].list.type.extend([variable.dtype] * len(served))
+        node.attr["_grappler_do_not_remove"].b = True
+        edit.put(node)
+        for at, read in enumerate(served):
+            edit.supersede(read, "value", scope.body.tensor(name, "output", at), source)
