@@ -15,4 +15,5 @@ def _subclass(mixin: type, base: type) -> type:
 def mix_in(instance: Any, mixin: type) -> None:
     """Makes `mixin`'s methods override those of this one object."""
     if not isinstance(instance, mixin):
-        instance.__class__ = _subclass(mixin, type(instance))
+        base: type = type(instance)
+        instance.__class__ = _subclass(mixin, base)

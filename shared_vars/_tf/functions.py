@@ -26,7 +26,9 @@ _BUILDING = threading.RLock()
 
 
 class Planner(Protocol):
-    """Makes a concrete function's twin, or returns None to leave it as it is. Hashable."""
+    """Makes a concrete function's twin, or returns None to leave it as it is."""
+
+    def __hash__(self) -> int: ...
 
     def twin(self, concrete: Any) -> Twin | None: ...
 

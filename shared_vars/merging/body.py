@@ -169,7 +169,8 @@ class Edit:
         return result
 
     def _inputs(self, inputs: Sequence[str]) -> list[str]:
-        data, controls = [], {}
+        data = []
+        controls: dict[str, None] = {}
         for tensor in inputs:
             if tensor.startswith("^"):
                 controls["^" + self._stand_ins.get(tensor[1:], tensor[1:])] = None

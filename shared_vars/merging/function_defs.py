@@ -65,7 +65,7 @@ def merge_function(
 
 
 def _caller_of(compiled: FunctionDef) -> FunctionDef:
-    """XLA has no kernel for the merged ops, so they go in a function that calls the compiled one."""
+    """XLA has no kernel for the merged ops, so they go in a caller of the compiled function."""
     signature = compiled.signature
     caller = FunctionDef(arg_attr=compiled.arg_attr)
     caller.signature.name = signature.name

@@ -178,7 +178,9 @@ def _alias_function() -> FunctionDef:
     signature.name = ALIAS_OP
     signature.input_arg.add(name="handle", type=resource)
     signature.output_arg.add(name="output", type=resource)
-    signature.attr.add(name="dtype", type="type")
-    signature.attr.add(name="shape", type="shape")
+    # TensorFlow logs an error for a function that it cannot instantiate without attributes. No
+    # variable has these values, so stripping default attributes from a graph loses nothing.
+    signature.attr.add(name="dtype", type="type").default_value.type = resource
+    signature.attr.add(name="shape", type="shape").default_value.shape.dim.add(size=2**62)
     function.node_def.add(name="forward", op="Identity", input=["handle"]).attr["T"].type = resource
     return function

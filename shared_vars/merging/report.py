@@ -91,7 +91,7 @@ class Report:
             for name, d in self.devices.items()
         ]
         skips = [
-            f"  {name}, {len(names)} x {reason} ({', '.join(names[:2])}{', ...' * (len(names) > 2)})"
+            f"  {name}, {len(names)} x {reason} ({names[0]}{', ...' * (len(names) > 1)})"
             for name, device in self.devices.items()
             for reason, names in device.skipped.items()
         ]
