@@ -10,8 +10,8 @@ __all__ = ["packed"]
 def packed(
     optimizer: Any,
     *,
-    bucket_bytes: int = 1 << 20,
-    max_variable_bytes: int = 1 << 17,
+    bucket_bytes: int = 128 * 1024,
+    max_variable_bytes: int = 32 * 1024,
     elementwise: bool = False,
 ) -> Any:
     """Returns `optimizer` with its small variables reduced and updated in buckets.

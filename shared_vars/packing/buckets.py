@@ -29,7 +29,7 @@ class Bucket:
         self._shapes = shapes
         edges = [0, *itertools.accumulate(math.prod(shapes[index]) for index in order)]
         self._spans = dict(zip(order, map(range, edges, edges[1:])))
-        self._decays = internals.decays(members[order[0]])
+        self.decays = internals.decays(members[order[0]])
         self._vectors = {
             name: self._gather(internals, name, [slots[index] for index in order])
             for name, slots in internals.slots().items()
@@ -73,7 +73,7 @@ class Bucket:
             for name, whole in self._vectors.items():
                 part = views.Window(keras_variables.backing(whole), spans, (plan.size,), name)
                 slots[name] = keras_variables.as_keras(part, like=whole)
-        weight_decay = internals.optimizer.weight_decay if self._decays else None
+        weight_decay = internals.optimizer.weight_decay if self.decays else None
 
         def on_device(first: Any, others: Sequence[Any], gradient: Any, rate: Any) -> None:
             joined = views.Joined([first, *others], plan)

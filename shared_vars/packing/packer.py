@@ -46,19 +46,7 @@ class Packer:
         indices = [internals.index(variable) for variable in variables]
         variables = [keras_variables.backing(variable) for variable in variables]
         gradients = [_as_tensor(gradient) for gradient in gradients]
-        counts = collections.Counter(indices)
-        reasons = {
-            index: "one step lists it twice" if counts[index] > 1 else rules.gradient_reason(g, v)
-            for index, g, v in zip(indices, gradients, variables)
-        }
-        self._place(
-            internals, {i: reason for i, reason in reasons.items() if i not in self._placed}
-        )
-
-        dense = {index for index, reason in reasons.items() if reason is None}
-        groups = [
-            (b, some) for b in self._buckets if (some := [i for i in b.members if i in dense])
-        ]
+        groups = self._group(internals, indices, gradients, variables)
         packed = {index for _, some in groups for index in some}
         ordinary = [position for position, index in enumerate(indices) if index not in packed]
         ordinary_variables = [variables[position] for position in ordinary]
@@ -86,6 +74,35 @@ class Packer:
 
         pairs = list(zip(gradients, ordinary_variables))
         internals.across_replicas(update, pairs, gradients[len(pairs) :], rate)
+
+    def _group(
+        self,
+        internals: Internals,
+        indices: Sequence[int],
+        gradients: Sequence[Any],
+        variables: Sequence[Any],
+    ) -> list[tuple[Bucket, list[int]]]:
+        """Each bucket that this step updates, with those of its members that take part."""
+        counts = collections.Counter(indices)
+        reasons = {
+            index: "a step lists it twice" if counts[index] > 1 else rules.gradient_reason(g, v)
+            for index, g, v in zip(indices, gradients, variables)
+        }
+        self._place(internals, {i: why for i, why in reasons.items() if i not in self._placed})
+        groups = []
+        for bucket in self._buckets:
+            some = []
+            for index in filter(reasons.__contains__, bucket.members):
+                reason = reasons[index]
+                if internals.decays(bucket.members[index]) != bucket.decays:
+                    reason = "its exclusion from weight decay has changed"
+                if reason:
+                    self._skipped[index] = f"in some steps, {reason}"
+                else:
+                    some.append(index)
+            if some:
+                groups.append((bucket, some))
+        return groups
 
     def _place(self, internals: Internals, gradient_reasons: Mapping[int, str | None]) -> None:
         if not gradient_reasons:
@@ -138,9 +155,9 @@ class Packer:
         skipped = [
             Skip(name, self._skipped.get(index, default))
             for index, name in enumerate(names)
-            if index not in packed
+            if index in self._skipped or index not in packed
         ]
-        return PackingReport(tuple(buckets), tuple(skipped))
+        return PackingReport(len(names), tuple(buckets), tuple(skipped))
 
 
 def _as_tensor(gradient: Any) -> Any:

@@ -25,16 +25,17 @@ class Skip:
 
 @dataclasses.dataclass(frozen=True)
 class PackingReport:
-    """Lists each of the optimizer's variables once, in a bucket or as skipped."""
+    """Each variable is in a bucket or skipped. One that only some steps can pack is both."""
 
+    total: int
     buckets: tuple[BucketReport, ...]
     skipped: tuple[Skip, ...]
 
     def __str__(self) -> str:
         packed = sum(len(bucket.variables) for bucket in self.buckets)
-        if not packed and not self.skipped:
+        if not self.total:
             return "nothing is packed yet: the optimizer is not built"
-        lines = [f"packed {packed} of {packed + len(self.skipped)} variables"]
+        lines = [f"packed {packed} of {self.total} variables"]
         for number, bucket in enumerate(self.buckets):
             lines.append(
                 f"  bucket {number}: {len(bucket.variables)} {bucket.dtype} variables, "

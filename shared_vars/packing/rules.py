@@ -15,7 +15,10 @@ from shared_vars._tf import keras_optimizers
 
 OLDEST_KERAS = (3, 10)
 
-_ELEMENTWISE = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax Nadam Lion Ftrl".split()  # noqa: SIM905
+_ELEMENTWISE = [
+    *("SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Nadam", "Lion", "Ftrl"),
+    "ScheduleFreeAdamW",
+]
 _WHOLE_VARIABLE = ["Lamb", "Adafactor", "Muon"]
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
