@@ -1,0 +1,101 @@
+"""The `shared-vars` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import tensorflow as tf
+from absl import app, logging
+from absl.flags import argparse_flags
+
+from shared_vars.saved_models import commands
+from shared_vars.saved_models.errors import SavedModelError
+
+_MODEL = "a SavedModel's directory, its saved_model.pb, or a folder with one numbered version"
+
+
+def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
+    """Parses a command line, whose first item is the program's name."""
+    parser = argparse_flags.ArgumentParser(
+        prog="shared-vars",
+        description="Makes a SavedModel's variables cheap to serve, without freezing them.",
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    merge, inspect = (
+        subparsers.add_parser(name, help=purpose, description=purpose, inherited_absl_flags=None)
+        for name, purpose in (
+            ("merge", "Write a merged copy of a SavedModel, for plain TensorFlow to serve."),
+            ("inspect", "Show what would merge in each signature, and why the rest would not."),
+        )
+    )
+    merge.add_argument("src", metavar="SRC", help=_MODEL)
+    merge.add_argument("dst", metavar="DST", help="the directory to write, which must not exist")
+    inspect.add_argument("path", metavar="PATH", help=_MODEL)
+    for subparser in (merge, inspect):
+        subparser.add_argument(
+            "--merge",
+            choices=("auto", "all"),
+            default="auto",
+            help="auto (the default) merges handles, and reads off the CPU; all merges reads too",
+        )
+        subparser.add_argument(
+            "--device_type",
+            "--device-type",
+            type=str.upper,
+            choices=("CPU", "GPU", "TPU"),
+            default="CPU",
+            help="what will serve the nodes that have no device (default: CPU)",
+        )
+    merge.add_argument(
+        "--noverify",
+        "--no-verify",
+        dest="verify",
+        action="store_false",
+        help="do not load and compare the result: for models too large, or with custom ops",
+    )
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    return parser.parse_args(argv[1:])
+
+
+def main(args: argparse.Namespace) -> int:
+    """Runs a parsed command and returns its exit status."""
+    settings = {"mode": args.merge, "device_type": args.device_type}
+    try:
+        if args.command == "merge":
+            commands.merge(args.src, args.dst, verify=args.verify, **settings)
+        else:
+            commands.inspect(args.path, as_json=args.json, **settings)
+    except SavedModelError as error:
+        print(f"shared-vars: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _main_of_process(args: argparse.Namespace) -> int:
+    # TensorFlow's loaders warn of their own deprecation, which a user here cannot act on.
+    logging.set_verbosity(logging.ERROR)
+    tf.get_logger().setLevel("ERROR")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding removes partial output.
+    try:
+        status = main(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("shared-vars: Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status
+
+
+def run() -> None:
+    """The entry point of the installed script."""
+    app.run(_main_of_process, flags_parser=parse_flags)
+
+
+if __name__ == "__main__":
+    run()

@@ -1,0 +1,162 @@
+"""Parses a SavedModel and checks that it is whole, without loading its variables."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import math
+import os
+import re
+
+import tensorflow as tf
+from google.protobuf import message, text_format
+
+from shared_vars._tf.saved_models import MetaGraphDef, SavedModel
+from shared_vars.merging.body import producer
+from shared_vars.merging.variables import HANDLES_OP
+from shared_vars.saved_models import locating, references
+from shared_vars.saved_models.errors import SavedModelError, one_line
+
+LARGEST_GRAPH = 2**31 - 1  # Bytes. Protobuf parses no longer message.
+
+_VARIABLE_OPS = frozenset({"Variable", "VariableV2", "VarHandleOp", HANDLES_OP})
+_SHARD = re.compile(r"variables\.data-\d+-of-(\d+)")
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A SavedModel on disk.
+
+    Attributes:
+        file: The path of its graph.
+        proto: What that file holds.
+        marked: Whether the file is text with a byte order mark, which TensorFlow cannot parse.
+    """
+
+    file: str
+    proto: SavedModel
+    marked: bool
+
+    @property
+    def directory(self) -> str:
+        return os.path.dirname(self.file)
+
+
+def read(path: locating.Path) -> Source:
+    """Reads the model at `path`, or raises a SavedModelError that says what is wrong with it."""
+    try:
+        source = _parse(locating.graph_file(path))
+        for meta_graph in source.proto.meta_graphs:
+            _check_graph(source.file, meta_graph)
+            _check_assets(source.directory, meta_graph)
+        if any(map(_restores_variables, source.proto.meta_graphs)):
+            _check_variables(os.path.join(source.directory, "variables"))
+    except tf.errors.OpError as error:
+        raise SavedModelError(f"Cannot read {os.fsdecode(path)}: {one_line(error)}.") from error
+    return source
+
+
+def too_large(what: str) -> SavedModelError:
+    return SavedModelError(
+        f"{what} is past protobuf's limit of 2 GiB. "
+        "Export the model with its large constants as variables, which have no limit."
+    )
+
+
+def _parse(file: str) -> Source:
+    name = os.path.basename(file)
+    if name == locating.CHUNKED:
+        raise too_large(f"{file} is in chunks, the format for a graph that")
+    if name == locating.BINARY and tf.io.gfile.stat(file).length > LARGEST_GRAPH:
+        raise too_large(file)
+    with tf.io.gfile.GFile(file, "rb") as stream:
+        data = stream.read()
+    if not data:
+        raise SavedModelError(f"{file} is empty. Copy or export the model again.")
+    if data.startswith(b"version https://git-lfs"):
+        raise SavedModelError(f"{file} is a Git LFS pointer. Fetch the model with `git lfs pull`.")
+
+    proto, encoding = SavedModel(), None
+    try:
+        if name == locating.BINARY:
+            proto.ParseFromString(data)
+        else:
+            encoding = next((x for mark, x in _MARKS.items() if data.startswith(mark)), None)
+            text_format.Parse(re.sub(r"\r\n?", "\n", data.decode(encoding or "utf-8")), proto)
+    except (message.DecodeError, text_format.ParseError, UnicodeDecodeError) as error:
+        raise SavedModelError(
+            f"{file} is truncated, or is not a SavedModel: {one_line(error)}."
+        ) from error
+    if not proto.meta_graphs or not all(x.HasField("graph_def") for x in proto.meta_graphs):
+        raise SavedModelError(
+            f"{file} is truncated, or is not a SavedModel: it holds no MetaGraph. "
+            "For a bare GraphDef, use shared_vars.merge_graph."
+        )
+    return Source(file, proto, marked=encoding is not None)
+
+
+def _check_graph(file: str, meta_graph: MetaGraphDef) -> None:
+    nodes: set[str] = set()
+    for node in meta_graph.graph_def.node:
+        if node.name in nodes:
+            raise SavedModelError(f"{file} is damaged: it has two nodes named {node.name!r}.")
+        nodes.add(node.name)
+    users = [(f"node {node.name!r}", node.input) for node in meta_graph.graph_def.node]
+    for name, signature in references.signatures(meta_graph).items():
+        tensors = references.tensors([*signature.inputs.values(), *signature.outputs.values()])
+        users.append((f"signature {name!r}", tensors))
+    for user, tensors in users:
+        for tensor in tensors:
+            if producer(tensor) not in nodes:
+                raise SavedModelError(
+                    f"{file} is damaged: {user} uses {tensor!r}, which is not in the graph."
+                )
+
+
+def _check_assets(directory: str, meta_graph: MetaGraphDef) -> None:
+    for asset in references.assets(meta_graph):
+        file = os.path.join(directory, "assets", asset.filename)
+        if not tf.io.gfile.exists(file):
+            raise SavedModelError(f"The model's asset {file} is missing.")
+
+
+def _restores_variables(meta_graph: MetaGraphDef) -> bool:
+    return meta_graph.HasField("object_graph_def") or (
+        meta_graph.HasField("saver_def")
+        and any(node.op in _VARIABLE_OPS for node in meta_graph.graph_def.node)
+    )
+
+
+def _check_variables(directory: str) -> None:
+    names = tf.io.gfile.listdir(directory) if tf.io.gfile.isdir(directory) else []
+    count = min((int(found[1]) for found in map(_SHARD.fullmatch, names) if found), default=1)
+    shards = [f"variables.data-{at:05}-of-{count:05}" for at in range(count)]
+    for name in ("variables.index", *shards):
+        if name not in names:
+            raise SavedModelError(
+                f"The model's variables are missing: there is no {os.path.join(directory, name)}. "
+                "Copy the whole directory, or export the model again."
+            )
+    try:
+        index = tf.train.load_checkpoint(os.path.join(directory, "variables"))
+    except (tf.errors.OpError, ValueError) as error:
+        raise SavedModelError(
+            f"Cannot read the variables in {directory}: {one_line(error)}."
+        ) from error
+    shapes = index.get_variable_to_shape_map()
+    least = sum(
+        math.prod(shapes[name]) * dtype.size
+        for name, dtype in index.get_variable_to_dtype_map().items()
+        if dtype.is_floating or dtype.is_integer
+    )
+    size = sum(tf.io.gfile.stat(os.path.join(directory, name)).length for name in shards)
+    if size < least:
+        raise SavedModelError(
+            f"The variables in {directory} are truncated: their files hold {size:,} bytes of at "
+            f"least {least:,}. Copy or export the model again."
+        )

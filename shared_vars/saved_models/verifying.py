@@ -1,0 +1,228 @@
+"""Loads a merged model as plain TensorFlow does, and compares its outputs with the source's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import pathlib
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from shared_vars._tf import saved_models
+from shared_vars._tf.protos import NodeDef
+from shared_vars._tf.saved_models import MetaGraphDef
+from shared_vars.merging.body import Body
+from shared_vars.saved_models import locating, references, samples
+from shared_vars.saved_models.errors import SavedModelError, one_line
+from shared_vars.saved_models.reading import Source
+
+IDENTICAL, CLOSE = "identical", "equal but for rounding"
+
+_TIMEOUT_MS = 120_000  # A signature may wait for ever on a queue.
+# Ops that must not run on made-up inputs, by the start of their names.
+_OUTSIDE = ("Save", "Write", "MergeV2Checkpoints", "CreateSummary", "Rpc", "DatasetToTFRecord")
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """How a signature's outputs compare with the source's or, if not `tried`, why they don't."""
+
+    tags: str
+    signature: str
+    tried: bool
+    outcome: str
+
+
+class _Call(NamedTuple):
+    signature: str
+    fetches: list[str]
+    feed: samples.Feed
+
+
+class _LoadError(Exception):
+    pass
+
+
+def verify(source: Source, merged: str) -> list[Check]:
+    """Raises a SavedModelError unless the model in the directory `merged` behaves as `source`.
+
+    One model is in memory at a time.
+    """
+    checks, failures = [], []
+    with _loadable(source) as original:
+        for meta_graph in source.proto.meta_graphs:
+            try:
+                checks += _compare(meta_graph, original, merged)
+            except _LoadError as error:
+                failures.append(error)
+                tags, why = references.label(meta_graph), f"the source does not load here: {error}"
+                checks += [Check(tags, x, False, why) for x in references.signatures(meta_graph)]
+            else:
+                _check_eager_load(meta_graph, original, merged)
+    if len(failures) == len(source.proto.meta_graphs):
+        raise SavedModelError(
+            f"Cannot check the result, because {source.directory} itself does not load: "
+            f"{failures[0]}. If it needs custom ops or more memory, pass --noverify."
+        ) from failures[0]
+    return checks
+
+
+def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check]:
+    with _session(original, meta_graph) as session:
+        calls, expected, untried, random = _explore(session, meta_graph)
+    try:
+        actual = _replay(merged, meta_graph, calls)
+    except _LoadError as error:
+        raise _defect(f"does not load in a Session ({error})") from error
+
+    outcomes = _outcomes(calls, expected, actual)
+    differing = [name for name, outcome in outcomes.items() if outcome not in (IDENTICAL, CLOSE)]
+    if differing:
+        again = _outcomes(calls, expected, _replay(original, meta_graph, calls))
+        for name in differing:
+            if name not in random and again[name] in (IDENTICAL, CLOSE):
+                raise _defect(f"{outcomes[name]} in signature {name!r}")
+            untried[name] = "the source's own outputs change from run to run"
+    tags = references.label(meta_graph)
+    return [
+        Check(tags, name, name not in untried, untried.get(name) or outcomes[name])
+        for name in references.signatures(meta_graph)
+    ]
+
+
+def _explore(
+    session: Any, meta_graph: MetaGraphDef
+) -> tuple[list[_Call], list[Any], dict[str, str], set[str]]:
+    """Finds inputs that each signature accepts, then runs all again to show what they wrote.
+
+    Returns:
+        Every call made, its result, why any signature cannot be tried, and the random ones.
+    """
+    graph = Body(meta_graph.graph_def)
+    calls, results, accepted, untried, random = [], [], [], {}, set()
+    for name, signature in references.signatures(meta_graph).items():
+        fetches = references.tensors(info for _, info in sorted(signature.outputs.items()))
+        nodes = list(references.reached(graph, fetches))
+        if any(_is_random(node) for _, node in nodes):
+            random.add(name)
+        if op := next((node.op for _, node in nodes if node.op.startswith(_OUTSIDE)), None):
+            untried[name] = f"it acts outside the model ({op})"
+            continue
+        try:
+            feeds = list(samples.feeds(signature, nodes))
+        except samples.UnsupportedInputError as error:
+            untried[name] = str(error)
+            continue
+        for feed in feeds:
+            calls.append(_Call(name, fetches, feed))
+            results.append(_run(session, calls[-1]))
+            if not isinstance(results[-1], Exception):
+                accepted.append(calls[-1])
+                break
+        else:
+            untried[name] = f"the source rejects made-up inputs: {one_line(results[-len(feeds)])}"
+    results += [_run(session, call) for call in accepted]
+    return calls + accepted, results, untried, random
+
+
+def _is_random(node: NodeDef) -> bool:
+    op = saved_models.op_def(node.op)
+    if op is None or not any(attr.name == "seed" for attr in op.attr):
+        return False
+    return not any(node.attr[key].i for key in ("seed", "seed2") if key in node.attr)
+
+
+def _replay(directory: str, meta_graph: MetaGraphDef, calls: Sequence[_Call]) -> list[Any]:
+    """Makes every call, since even one that fails may first have written to a variable."""
+    with _session(directory, meta_graph) as session:
+        return [_run(session, call) for call in calls]
+
+
+def _run(session: Any, call: _Call) -> Any:
+    """The outputs, or the error."""
+    options = tf.compat.v1.RunOptions(timeout_in_ms=_TIMEOUT_MS)
+    try:
+        return session.run(call.fetches, call.feed, options=options)
+    except (tf.errors.OpError, ValueError, TypeError) as error:
+        return error
+
+
+def _outcomes(calls: Sequence[_Call], expected: list[Any], actual: list[Any]) -> dict[str, str]:
+    """The worst outcome for each signature, among the calls that the source accepted."""
+    outcomes: dict[str, str] = {}
+    for call, wanted, got in zip(calls, expected, actual):
+        if isinstance(wanted, Exception):
+            continue
+        if isinstance(got, Exception):
+            found = [f"fails ({one_line(got)})"]
+        else:
+            found = [_match(np.asarray(a), np.asarray(b)) for a, b in zip(wanted, got)]
+        found.append(outcomes.get(call.signature, IDENTICAL))
+        outcomes[call.signature] = max(found, key=lambda x: {IDENTICAL: 0, CLOSE: 1}.get(x, 2))
+    return outcomes
+
+
+def _match(wanted: Any, got: Any) -> str:
+    if wanted.shape != got.shape or wanted.dtype != got.dtype:
+        return "gives other outputs"
+    if wanted.tobytes() == got.tobytes() or np.array_equal(wanted, got):
+        return IDENTICAL
+    if wanted.dtype.kind in "fc" or wanted.dtype.name == "bfloat16":
+        # Some kernels, above all on GPUs, add in an order that changes from run to run.
+        tolerance = 1e-2 if wanted.dtype.itemsize == 2 else 1e-5
+        wanted, got = wanted.astype(complex), got.astype(complex)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        if np.allclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=True):
+            return CLOSE
+    return "gives other outputs"
+
+
+def _check_eager_load(meta_graph: MetaGraphDef, original: str, merged: str) -> None:
+    """`tf.saved_model.load` must open the result if it opens the source."""
+    errors = []
+    for directory in (merged, original):
+        try:
+            tf.saved_model.load(directory, list(meta_graph.meta_info_def.tags))
+            break
+        except Exception as error:  # TensorFlow's importer raises errors of many types.
+            errors.append(error)
+    if len(errors) == 1:
+        raise _defect(f"does not open in tf.saved_model.load ({one_line(errors[0])})") from errors[
+            0
+        ]
+
+
+def _defect(what: str) -> SavedModelError:
+    return SavedModelError(
+        f"The merged model {what}, so it was not written. This is a bug in shared_vars."
+    )
+
+
+@contextlib.contextmanager
+def _session(directory: str, meta_graph: MetaGraphDef) -> Iterator[Any]:
+    v1, graph = tf.compat.v1, tf.Graph()
+    config = v1.ConfigProto(allow_soft_placement=True)
+    with contextlib.closing(v1.Session(graph=graph, config=config)) as session:
+        try:
+            with graph.as_default():
+                v1.saved_model.load(session, list(meta_graph.meta_info_def.tags), directory)
+        except Exception as error:  # As above.
+            raise _LoadError(one_line(error)) from error
+        yield session
+
+
+@contextlib.contextmanager
+def _loadable(source: Source) -> Iterator[str]:
+    """The source's directory or, for text that TensorFlow may not parse, a binary view of it."""
+    if not source.file.endswith(locating.TEXT):
+        yield source.directory
+        return
+    with tempfile.TemporaryDirectory() as view:
+        pathlib.Path(view, locating.BINARY).write_bytes(source.proto.SerializeToString())
+        for path in pathlib.Path(source.directory).resolve().iterdir():
+            pathlib.Path(view, path.name).symlink_to(path, path.is_dir())
+        yield view
