@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
@@ -30,24 +31,28 @@ class Bucket:
         edges = [0, *itertools.accumulate(math.prod(shapes[index]) for index in order)]
         self._spans = dict(zip(order, map(range, edges, edges[1:])))
         self.decays = internals.decays(members[order[0]])
-        self._vectors = {
-            name: self._gather(internals, name, [slots[index] for index in order])
-            for name, slots in internals.slots().items()
-        }
+        # A new thread is outside every trace and variable creator. Within `tf.init_scope`, new
+        # variables would still cost a function a second trace, and be an error in a later one.
+        with ThreadPoolExecutor(1) as thread:
+            self._vectors = thread.submit(self._move_slots, internals).result()
 
-    def _gather(self, internals: Internals, name: str, slots: Sequence[Any]) -> Any:
+    def _move_slots(self, internals: Internals) -> dict[str, Any]:
+        strategy = internals.strategy
         first = next(iter(self.members.values()))
-        old = [keras_variables.backing(slot) for slot in slots]
-        with internals.creating_variables():
+        plan = self._layout(list(self.members))
+        vectors = {}
+        for name, row in internals.slots().items():
+            slots = {index: row[index] for index in self.members}
             with tf.device(first.device):
-                initial = self._layout(list(self.members)).join(old)
-            with internals.strategy.extended.colocate_vars_with(first):
+                initial = plan.join([keras_variables.backing(slot) for slot in slots.values()])
+            with strategy.scope(), strategy.extended.colocate_vars_with(first):
                 vector = tf.Variable(initial, trainable=False, name=f"packed_{name.strip('_')}")
-            for index, slot, storage in zip(self.members, slots, old):
-                spans = [self._spans[index]]
-                window = views.Window(vector, spans, self._shapes[index], storage.name)
-                keras_variables.rehouse(slot, window, internals.strategy)
-        return keras_variables.as_keras(vector, like=slots[0])
+            for index, slot in slots.items():
+                label = keras_variables.backing(slot).name
+                window = views.Window(vector, [self._spans[index]], self._shapes[index], label)
+                keras_variables.rehouse(slot, window, strategy)
+            vectors[name] = keras_variables.as_keras(vector, like=slot)
+        return vectors
 
     def _layout(self, indices: Sequence[int]) -> layout.Layout:
         return layout.Layout([self._shapes[index] for index in indices])

@@ -183,6 +183,23 @@ def test_an_optimizer_built_by_its_first_traced_step(on):
     assert buckets(ours.optimizer) == ONE_BUCKET
 
 
+@pytest.mark.parametrize("on", [None, 2])
+def test_buckets_cost_no_extra_trace_and_can_be_made_in_a_later_one(on):
+    run = training.Run(RULES["Adam"], on=on)
+    traces = []
+
+    @tf.function(autograph=False)
+    def step(name):
+        traces.append(name)
+        variables = run.model.get_layer(name).trainable_variables
+        run.strategy.run(lambda: run.optimizer.apply([2 * v for v in variables], variables))
+
+    for name in "abab":
+        step(name)
+    assert traces == ["a", "b"]
+    assert buckets(run.optimizer) == [["a/kernel", "a/bias"], ["b/kernel", "b/bias"]]
+
+
 def test_xla():
     pair = twins(RULES["AdamW"])
     for run in pair:

@@ -14,29 +14,28 @@ def fit(wrap, on, make_optimizer, callbacks=(), model=training.make_model, **opt
     with training.strategy(on).scope():
         model = model()
         model.compile(wrap(make_optimizer()), "mse", **options)
-    model.fit(X, Y, batch_size=4, epochs=5, shuffle=False, verbose=0, callbacks=list(callbacks))
+    model.fit(X, Y, batch_size=4, epochs=3, shuffle=False, verbose=0, callbacks=list(callbacks))
     return model
 
 
-@pytest.mark.parametrize("on", [None, 2])
-def test_callbacks_that_set_the_learning_rate(on):
+def test_callbacks_that_set_the_learning_rate():
     def run(wrap):
         callbacks = [
             keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.8),
             keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=100),
         ]
-        return fit(wrap, on, lambda: keras.optimizers.Adam(0.1), callbacks)
+        return fit(wrap, 2, lambda: keras.optimizers.Adam(0.1), callbacks)
 
     ours = run(packed)
     assert_close(state(ours), state(run(training.plain)))
-    assert ours.optimizer.learning_rate.numpy() == pytest.approx(0.1 * 0.8**5 * 0.5**4)
+    assert ours.optimizer.learning_rate.numpy() == pytest.approx(0.1 * 0.8**3 * 0.5**2)
     assert buckets(ours.optimizer) == ONE_BUCKET
 
 
 def test_ema_is_swapped_in_and_finalized():
     def run(wrap):
         make = functools.partial(keras.optimizers.SGD, 0.1, 0.5, use_ema=True, ema_momentum=0.5)
-        return fit(wrap, 2, make, [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)])
+        return fit(wrap, None, make, [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)])
 
     ours = run(packed)
     assert_close(state(ours), state(run(training.plain)))

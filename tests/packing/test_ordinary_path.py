@@ -55,7 +55,14 @@ class RatePerVariable(keras.optimizers.SGD):
     [
         (keras.optimizers.Lamb, opted_in, "Lamb looks at a whole variable"),
         (keras.optimizers.Adafactor, packed, "Adafactor looks at a whole variable"),
-        (keras.optimizers.Muon, packed, "Muon looks at a whole variable"),
+        pytest.param(
+            keras.optimizers.Muon,
+            packed,
+            "Muon looks at a whole variable",
+            marks=pytest.mark.skipif(
+                keras.__version__.startswith("3.10."), reason="plain Muon fails on TensorFlow"
+            ),
+        ),
         (SignMomentum, packed, "SignMomentum is not known to be element-wise"),
         (OwnClipping, opted_in, "replaces _clip_gradients"),
         (SlotsInADict, opted_in, "is not in a list with one slot for each variable"),
@@ -64,11 +71,7 @@ class RatePerVariable(keras.optimizers.SGD):
 )
 def test_the_whole_optimizer_is_left_alone(make, wrap, reason):
     ours, theirs = twins(make, wrap)
-    if make is keras.optimizers.Muon:  # Older versions of it work in eager mode alone.
-        for run in ours, theirs:
-            run.step = run.make_step(compile=training.plain)
-    else:
-        assert ours.ops() == theirs.ops()
+    assert ours.ops() == theirs.ops()
     assert_same(ours.train(3).state(), theirs.train(3).state())
     assert not buckets(ours.optimizer)
     assert [reason in given for given in reasons(ours.optimizer).values()] == [True] * 4

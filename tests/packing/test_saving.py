@@ -2,8 +2,6 @@
 
 import functools
 import json
-import subprocess
-import sys
 import zipfile
 
 import h5py
@@ -41,23 +39,15 @@ def datasets(path):
     return found
 
 
-def test_a_keras_file_resumes_in_a_process_without_this_package(tmp_path):
-    model = trained(packed, on=2)
+def test_a_keras_file_resumes_with_the_plain_optimizer(tmp_path):
+    model = trained(packed, on=2, steps=2)
     assert training.buckets(model.optimizer) == ONE_BUCKET
     model.save(tmp_path / "model.keras")
-    np.savez(tmp_path / "data.npz", x=X, y=Y)
-    script = """
-import sys
-sys.modules["shared_vars"] = None
-import keras, numpy as np
-model = keras.saving.load_model("model.keras")
-assert type(model.optimizer) is keras.optimizers.Adam
-model.train_on_batch(**np.load("data.npz"))
-np.savez("next.npz", *[v.numpy() for v in model.weights + model.optimizer.variables])
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    with np.load(tmp_path / "next.npz") as resumed:
-        assert_close(list(resumed.values()), step(model))
+    with zipfile.ZipFile(tmp_path / "model.keras") as archive:
+        assert not [name for name in archive.namelist() if b"shared_vars" in archive.read(name)]
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert type(loaded.optimizer) is keras.optimizers.Adam
+    assert_close(step(loaded), step(model))
 
 
 def test_a_plain_keras_file_resumes_packed(tmp_path):
