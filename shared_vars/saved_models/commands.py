@@ -28,6 +28,8 @@ def merge(src: str, dst: str, *, mode: Mode, device_type: str, verify: bool) -> 
 
     for tag_set in tag_sets:
         print(inspecting.summary(tag_set))
+    for file in reading.missing_assets(source):
+        print(f"The source lists an asset that it does not have: {file}")
     if not verify:
         print("The result was not loaded or compared with the source (--noverify).")
     for heading, tried in (("Outputs compared with the source's:", True), ("Not tried:", False)):

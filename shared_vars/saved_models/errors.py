@@ -14,8 +14,7 @@ class SavedModelError(OSError):
 def one_line(error: BaseException) -> str:
     """The cause in another library's error, without the stack and node lists around it."""
     text = str(getattr(error, "strerror", None) or getattr(error, "message", None) or error)
-    if text.startswith("Graph execution error") or "Detected at node" in text:
-        text = re.split(r"\nNode: '.*'\n", text)[-1]
+    text = re.split(r"\nNode: '.*'\n|^Graph execution error:", text)[-1]
     text = re.split(r"\n\s*\[\[|\nOriginal stack trace", text)[0]
     text = re.sub(r"\{\{function_node \S+\}\}|\d+ root error\(s\) found\.", "", text)
     text = " ".join(text.split()).rstrip(".") or type(error).__name__

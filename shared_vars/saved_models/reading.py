@@ -53,12 +53,21 @@ def read(path: locating.Path) -> Source:
         source = _parse(locating.graph_file(path))
         for meta_graph in source.proto.meta_graphs:
             _check_graph(source.file, meta_graph)
-            _check_assets(source.directory, meta_graph)
         if any(map(_restores_variables, source.proto.meta_graphs)):
             _check_variables(os.path.join(source.directory, "variables"))
     except tf.errors.OpError as error:
         raise SavedModelError(f"Cannot read {os.fsdecode(path)}: {one_line(error)}.") from error
     return source
+
+
+def missing_assets(source: Source) -> list[str]:
+    """The asset files that a model lists and lacks. It may well load without them."""
+    files = {
+        os.path.join(source.directory, "assets", asset.filename)
+        for meta_graph in source.proto.meta_graphs
+        for asset in references.assets(meta_graph)
+    }
+    return sorted(file for file in files if not tf.io.gfile.exists(file))
 
 
 def too_large(what: str) -> SavedModelError:
@@ -116,13 +125,6 @@ def _check_graph(file: str, meta_graph: MetaGraphDef) -> None:
                 raise SavedModelError(
                     f"{file} is damaged: {user} uses {tensor!r}, which is not in the graph."
                 )
-
-
-def _check_assets(directory: str, meta_graph: MetaGraphDef) -> None:
-    for asset in references.assets(meta_graph):
-        file = os.path.join(directory, "assets", asset.filename)
-        if not tf.io.gfile.exists(file):
-            raise SavedModelError(f"The model's asset {file} is missing.")
 
 
 def _restores_variables(meta_graph: MetaGraphDef) -> bool:
