@@ -1,0 +1,126 @@
+"""TensorFlow's coordination service, its collective groups, and its hook for initial values."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import multi_worker_util
+from tensorflow.python.eager import context
+
+from shared_vars._tf.classes import mix_in
+
+_TRAINING_JOBS = ("chief", "worker")
+_CHIEF_ANSWERS_MS = 5000
+
+# Takes a variable creator's arguments, and returns a check of that variable's initial value.
+VariableCheck = Callable[[Mapping[str, Any]], Callable[[tf.Tensor], None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Roster:
+    """The tasks that train together. The first is the chief."""
+
+    tasks: tuple[tuple[str, int], ...]
+    addresses: tuple[str, ...]
+    rank: int
+
+    @classmethod
+    def of(cls, resolver: Any) -> Roster | None:
+        """None if the task has no peers. Raises if the cluster is malformed or lacks the task."""
+        if not isinstance(resolver, tf.distribute.cluster_resolver.ClusterResolver):
+            return None
+        cluster = multi_worker_util.normalize_cluster_spec(resolver.cluster_spec())
+        task = resolver.task_type, resolver.task_id
+        if not cluster.jobs or task[0] not in _TRAINING_JOBS or task[1] is None:
+            return None
+        jobs = [job for job in _TRAINING_JOBS if job in cluster.jobs]
+        tasks = tuple((job, index) for job in jobs for index in cluster.task_indices(job))
+        if task not in tasks:
+            raise ValueError(
+                f"This process is {task[0]} {task[1]}, but the cluster has no such task: "
+                f"{cluster.as_dict()}. Check 'task' in TF_CONFIG."
+            )
+        addresses = tuple(cluster.task_address(*each) for each in tasks)
+        return cls(tasks, addresses, tasks.index(task)) if len(tasks) > 1 else None
+
+    def name(self, rank: int) -> str:
+        job, index = self.tasks[rank]
+        return job if job == "chief" else f"{job} {index}"
+
+
+def runtime_started() -> bool:
+    """Whether it is too late to set up a cluster."""
+    return context.context()._context_handle is not None
+
+
+def set_timeouts(roster: Roster, *, arrival: float, heartbeat: float) -> None:
+    """Sets up the coordination service, or keeps the one that the program has set up."""
+    runtime = context.context()
+    if runtime.coordination_service is not None:
+        return
+    runtime.configure_coordination_service(
+        "standalone",
+        service_leader="/job:{}/task:{}".format(*roster.tasks[0]),
+        cluster_register_timeout_in_ms=math.ceil(arrival * 1000),
+        heartbeat_timeout_in_ms=math.ceil(heartbeat * 1000),
+    )
+    config = runtime.coordination_service
+    jobs = [job for job, _ in roster.tasks]
+    for job in dict.fromkeys(jobs):
+        config.coordinated_job_list.add(name=job, num_tasks=jobs.count(job))
+    # Without it, the tasks that have registered wait an hour for one that has not.
+    if hasattr(config, "cluster_register_with_barrier"):
+        config.cluster_register_with_barrier = True
+
+
+def abort(roster: Roster, reason: str) -> None:
+    """Fails every waiting and future collective, on all workers, with an UnavailableError."""
+    runtime = context.context()
+    # If the service has failed or the chief is silent, heartbeats tell the others.
+    with contextlib.suppress(tf.errors.OpError):
+        # A report has no deadline, so first see that the chief answers.
+        chief = "/job:{}/replica:0/task:{}".format(*roster.tasks[0])
+        runtime.check_collective_ops_peer_health(chief, _CHIEF_ANSWERS_MS)
+        runtime.report_error_to_cluster(tf.errors.UNAVAILABLE, reason)
+    runtime.abort_collective_ops(tf.errors.UNAVAILABLE, reason)
+
+
+def new_group(extended: Any) -> int:
+    """A group key that the strategy's own collectives never use. All workers get the same."""
+    return extended._collective_keys.get_group_key([__name__])
+
+
+def check_new_variables(extended: Any, check: VariableCheck) -> None:
+    """Runs `check` on each variable just before the chief broadcasts its initial value."""
+    mix_in(extended, _CheckedVariables)
+    extended._check_variable = check
+
+
+class _CheckedVariables:
+    """For a CollectiveAllReduceExtended."""
+
+    _check_variable: VariableCheck
+
+    def _get_variable_creator_initial_value(
+        self, replica_id: int, device: str, primary_var: Any, **kwargs: Any
+    ) -> Any:
+        if replica_id == 0:
+            check, given = self._check_variable(kwargs), kwargs.get("initial_value")
+
+            def checked_value() -> tf.Tensor:
+                value = given() if callable(given) else given
+                if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
+                    value = value.wrapped_value
+                value = tf.convert_to_tensor(value, kwargs.get("dtype"))
+                check(value)
+                return value
+
+            kwargs["initial_value"] = checked_value
+        return super()._get_variable_creator_initial_value(  # type: ignore[misc]
+            replica_id, device, primary_var, **kwargs
+        )

@@ -1,0 +1,37 @@
+"""Finds the copies behind the many kinds of variable."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def strategy_of(variable: Any) -> Any:
+    """The strategy that mirrors a `tf.Variable`, or None."""
+    storage = _storage(variable)
+    mirrored = isinstance(storage, tf.distribute.DistributedValues)
+    return storage.distribute_strategy if mirrored else None
+
+
+def read_copies(variable: Any) -> list[tuple[str, Any]]:
+    """The device and the array of each copy of a `tf.Variable` that this process holds."""
+    strategy, storage = strategy_of(variable), _storage(variable)
+    if strategy is None:
+        return [(storage.device, variable.numpy())]
+    copies = storage.values
+    if hasattr(variable, "_like"):
+        # Inside `update`, a view reads the copy that is being updated.
+        tensors = strategy.extended.update(storage, lambda _: variable.read(), group=False)
+    else:
+        tensors = copies
+    return [(copy.device, tensor.numpy()) for copy, tensor in zip(copies, tensors)]
+
+
+def _storage(variable: Any) -> Any:
+    """Looks through a packed optimizer's views and tf_keras's mixed-precision wrappers."""
+    for wrapped in ("_like", "_variable"):
+        inner = vars(variable).get(wrapped)
+        if isinstance(inner, tf.Variable):
+            return _storage(inner)
+    return variable
