@@ -80,9 +80,14 @@ class Body:
         return [self.proto.ret[output.name] for output in self.proto.signature.output_arg]
 
     @functools.cached_property
+    def returned(self) -> dict[str, None]:
+        """The nodes and arguments that they come from."""
+        return dict.fromkeys(map(producer, self.results))
+
+    @functools.cached_property
     def live(self) -> dict[str, None]:
         """The nodes that every call of a function runs."""
-        return self.upstream([*map(producer, self.results), *self.proto.control_ret.values()])
+        return self.upstream([*self.returned, *self.proto.control_ret.values()])
 
     @functools.cached_property
     def consumers(self) -> dict[str, list[str]]:
@@ -131,16 +136,21 @@ class Edit:
         """Consumers of the tensor `old` get `new`."""
         self._rewired[old] = new
 
-    def supersede(self, node: NodeDef, output: str, tensor: str, stand_in: str) -> None:
+    def supersede(
+        self, node: NodeDef, output: str, tensor: str, stand_in: str, pin_on: str | None = None
+    ) -> None:
         """Removes a node of one output: `tensor` gives its value, and `stand_in` does its work.
 
-        A node whose name is in use becomes an Identity, so it can still be fetched and fed.
+        A node whose name is in use becomes an Identity, so it can still be fetched and fed. With
+        `pin_on`, it becomes an Identity on that device that Grappler may not remove.
         """
         body, old = self.body, self.body.tensor(node.name, output)
-        if self.is_named(node.name):
-            alias = NodeDef(name=node.name, op="Identity", input=[tensor], device=node.device)
+        if pin_on is not None or self.is_named(node.name):
+            alias = NodeDef(name=node.name, op="Identity", input=[tensor], device=pin_on)
             alias.attr["T"].type = node.attr["dtype"].type
             copy_attrs(node, alias, ("_class", "_output_shapes"))
+            if pin_on is not None:
+                alias.attr["_grappler_do_not_remove"].b = True
             self.put(alias)
             self.rewire(old, body.tensor(node.name, "output"))
         else:

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from shared_vars._tf.protos import NodeDef
-from shared_vars.merging import placement
+from shared_vars.merging import placement, rounding
 from shared_vars.merging.body import Edit
 from shared_vars.merging.flow import Scope
 from shared_vars.merging.reads import Needs
@@ -28,6 +28,7 @@ def share_constants(scope: Scope, edit: Edit, needs: Needs) -> Iterator[Entry]:
             and not (node.input or name in awaited or edit.is_named(name))
             and _PLAIN_ATTRS.issuperset(node.attr)
             and node.attr["value"].ByteSize() <= _LARGEST
+            and not rounding.constant_may_be_summed(body, node)
         ):
             # The placer puts a constant that has no device with its consumers.
             devices = node.device or frozenset(body.nodes[x].device for x in body.consumers[name])

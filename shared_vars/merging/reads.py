@@ -11,7 +11,7 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 
 from shared_vars._tf.protos import NodeDef
-from shared_vars.merging import placement, variables
+from shared_vars.merging import placement, rounding, variables
 from shared_vars.merging.body import Edit
 from shared_vars.merging.eligibility import Eligibility
 from shared_vars.merging.flow import Scope
@@ -103,22 +103,13 @@ def _destination(scope: Scope, variable: Variable, read: NodeDef) -> str:
 def _serve(
     scope: Scope, edit: Edit, variable: Variable, reads: Sequence[NodeDef], value: str, source: str
 ) -> None:
-    """Gives the consumers of `reads` the tensor `value`, which the node `source` reads.
-
-    Each read keeps a tensor of its own, from one IdentityN per device. If Grappler saw that they
-    are equal it would turn `v*a + v*b` into `v*(a + b)`, which rounds differently.
-    """
-    if len(reads) == 1:
-        edit.supersede(reads[0], "value", value, source)
-        return
-    by_device = collections.defaultdict(list)
+    """Gives the consumers of `reads` the tensor `value`, which the node `source` reads."""
     for read in reads:
-        by_device[_destination(scope, variable, read)].append(read)
-    for device, served in by_device.items():
-        name = edit.new_name("shared_value", (read.name for read in served))
-        node = NodeDef(name=name, op="IdentityN", input=[value] * len(served), device=device)
-        node.attr["T"].list.type.extend([variable.dtype] * len(served))
-        node.attr["_grappler_do_not_remove"].b = True
-        edit.put(node)
-        for at, read in enumerate(served):
-            edit.supersede(read, "value", scope.body.tensor(name, "output", at), source)
+        pin_on = None
+        if len(reads) > 1 and rounding.rounds(variable.dtype):
+            pin_on = _destination(scope, variable, read)
+        elif rounding.read_may_be_summed(scope.body, read):
+            pin_on = variable.device
+        if pin_on and ("_class" in read.attr or read.name in scope.body.anchors):
+            pin_on = variable.device  # What is colocated with a read is on the variable's device.
+        edit.supersede(read, "value", value, source, pin_on)

@@ -1,0 +1,122 @@
+"""Helpers for tests: strategies, a catalogue of models, and a view of what really ran."""
+
+import collections
+import itertools
+import os
+import pathlib
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import pytest
+import sonnet as snt
+import tensorflow as tf
+import tf_keras
+from tensorflow.python.eager import context
+
+import shared_vars
+
+ROOT = pathlib.Path(__file__).parent.parent
+MODES = ("off", "auto", "all")
+every_framework = pytest.mark.parametrize(
+    "framework", [keras, tf_keras, snt], ids=lambda module: module.__name__
+)
+
+
+def cpus(count=2):
+    return [f"CPU:{index}" for index in range(count)]
+
+
+def mirrored(replicas=2, **options):
+    return shared_vars.MirroredStrategy(cpus(replicas), **options)
+
+
+def per_replica(strategy, value):
+    return [np.asarray(x).tolist() for x in strategy.experimental_local_results(value)]
+
+
+def each_replica(fn, replicas=2):
+    """What `fn(index)` returns in each replica of an eager run."""
+    results, index = [], itertools.count()
+    mirrored(replicas).run(lambda: results.append(fn(next(index))))
+    return results
+
+
+def multiplier(framework, factor, name=None):
+    """A layer, built on its first call, that multiplies one feature by `factor`."""
+    constant = framework.initializers.Constant(factor)
+    if framework is snt:
+        return snt.Linear(1, w_init=constant, name=name)
+    return framework.layers.Dense(1, kernel_initializer=constant, name=name)
+
+
+def _keras_model(framework, shape, *layers):
+    return framework.Sequential([framework.Input(shape), *layers])
+
+
+def _built(module, example):
+    module(example)
+    return module
+
+
+_FEATURES = np.linspace(-1, 1, 24, dtype="float32").reshape(2, 3, 4)
+_TOKENS = np.array([[1, 5, 2], [7, 7, 0]], "int32")
+# Name: a function that builds the model, and an input for it.
+CATALOGUE = {
+    "keras_mlp": (
+        lambda: _keras_model(
+            keras, (3, 4), keras.layers.Dense(5), keras.layers.BatchNormalization()
+        ),
+        _FEATURES,
+    ),
+    "keras_lstm": (
+        lambda: _keras_model(keras, (3,), keras.layers.Embedding(8, 4), keras.layers.LSTM(3)),
+        _TOKENS,
+    ),
+    "tf_keras_gru": (
+        lambda: _keras_model(tf_keras, (3, 4), tf_keras.layers.GRU(3), tf_keras.layers.Dense(2)),
+        _FEATURES,
+    ),
+    "sonnet_mlp": (lambda: _built(snt.nets.MLP([5, 2]), tf.constant(_FEATURES)), _FEATURES),
+}
+
+
+def executed_nodes(call):
+    """The nodes of the graphs that the runtime ran, after inlining, placement and Grappler."""
+    context.context().clear_kernel_cache()  # Graphs are recorded when they are instantiated.
+    context.enable_run_metadata()
+    try:
+        context.export_run_metadata()  # Drops what earlier calls left.
+        call()
+        graphs = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    return [node for graph in graphs for part in graph.partition_graphs for node in part.node]
+
+
+def executed(call):
+    """How many nodes of each op ran."""
+    return collections.Counter(node.op for node in executed_nodes(call))
+
+
+def total(report, field):
+    return sum(getattr(device, field) for device in report.devices.values())
+
+
+def reasons(report):
+    return {entry.reason for entry in report.entries} - {None}
+
+
+def run_python(*arguments, python=sys.executable, timeout=600):
+    """The output of a new interpreter, which must succeed."""
+    result = subprocess.run(
+        [python, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        cwd=ROOT,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
