@@ -17,6 +17,9 @@ _NAME_THEM = "Give these layers or variables names that differ in more than a nu
 class VariableMismatchError(RuntimeError):
     """A replica asked for a variable that the first device did not make, or made otherwise."""
 
+    # AutoGraph re-raises an error under its own type only if it has exactly this constructor.
+    __init__ = Exception.__init__
+
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
