@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars import devices as device_names
-from shared_vars._tf import collectives, distribute
+from shared_vars._tf import collectives, distribute, reductions
 from shared_vars.merging import functions
 from shared_vars.merging.options import MODES, Mode, checked_mode
 from shared_vars.sharing.store import VariableStore, make_fn
@@ -42,6 +42,7 @@ class StrategyMixin:
         collectives.reserve_group_keys(self)
         super().__init__(*args, **kwargs)
         collectives.draw_keys_in_graph(self.extended)
+        reductions.guard_sums(self.extended)
         distribute.wrap_replicas(self.extended, self._sharing.run)
         functions.merge_plain_functions(_mode_for)
 

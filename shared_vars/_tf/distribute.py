@@ -1,4 +1,4 @@
-"""The hook through which a strategy wraps its replica functions."""
+"""The hooks through which a strategy wraps its replica functions and creates variables."""
 
 from __future__ import annotations
 
@@ -56,6 +56,12 @@ class _WrappedReplicas:
 
             return super()._call_for_each_replica(replica, args, kwargs)  # type: ignore[misc]
 
+    def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
+        variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
+        if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
+            _leave_global_collections(variable)
+        return variable
+
     def _compiled_apart(self, fn: Any) -> bool:
         """On GPUs, XLA compiles one function per replica, with the collectives inside."""
         types = {tf.DeviceSpec.from_string(device).device_type for device in self.worker_devices}
@@ -76,3 +82,15 @@ class _WrappedReplicas:
 
             self._traced_runs.setdefault(fn, fn._clone(run))
         return self._traced_runs[fn]
+
+
+def _leave_global_collections(variable: Any) -> None:
+    """A variable mirrored during a trace lands in TF1's collections, which would never free it."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        graph = graph.outer_graph
+    keys = tf.compat.v1.GraphKeys
+    for key in (keys.GLOBAL_VARIABLES, keys.TRAINABLE_VARIABLES):
+        collection = graph.get_collection_ref(key)
+        if collection and collection[-1] is variable:
+            collection.pop()
