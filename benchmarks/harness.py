@@ -7,7 +7,7 @@ import multiprocessing
 import resource
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
@@ -66,6 +66,17 @@ def in_fresh_process(fn: Callable[..., T], *args: Any) -> T:
     """Calls a module-level function in a new interpreter, where no cache is warm."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fn, *args).result()
+
+
+def alternate(
+    measure: Callable[[str], float], sides: Collection[str], rounds: int = 5
+) -> dict[str, list[float]]:
+    """`measure(side)` for each side in turn, each time in a fresh process."""
+    samples: dict[str, list[float]] = {side: [] for side in sides}
+    for turn in range(rounds):
+        for side in list(sides)[:: -1 if turn % 2 else 1]:
+            samples[side].append(in_fresh_process(measure, side))
+    return samples
 
 
 def peak_mib() -> float:
