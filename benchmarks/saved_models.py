@@ -30,6 +30,7 @@ Call = Callable[[], np.ndarray]
 
 
 def rows() -> Iterator[harness.Row]:
+    tf.get_logger().setLevel("ERROR")  # Sessions and freezing warn that they are deprecated.
     for name, build in _MODELS.items():
         for against, calls in _cases(build()).items():
             yield from _compare(name, against, calls)

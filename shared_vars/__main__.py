@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 import tensorflow as tf
-from absl import app, logging
+from absl import logging
 from absl.flags import argparse_flags
 
 from shared_vars.saved_models import commands
@@ -75,7 +75,10 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _main_of_process(args: argparse.Namespace) -> int:
+def run() -> None:
+    """The entry point of the installed script."""
+    # Not under absl's app.run, which has TensorFlow start the GPU driver even to report a typo.
+    args = parse_flags(sys.argv)
     # TensorFlow's loaders warn of their own deprecation, which a user here cannot act on.
     logging.set_verbosity(logging.ERROR)
     tf.get_logger().setLevel("ERROR")
@@ -85,16 +88,11 @@ def _main_of_process(args: argparse.Namespace) -> int:
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("shared-vars: Interrupted.", file=sys.stderr)
-        return 130
+        status = 130
     except BrokenPipeError:  # A reader such as `head` has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return status
-
-
-def run() -> None:
-    """The entry point of the installed script."""
-    app.run(_main_of_process, flags_parser=parse_flags)
+        status = 141
+    sys.exit(status)
 
 
 if __name__ == "__main__":

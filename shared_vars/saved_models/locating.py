@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Union
 
 import tensorflow as tf
@@ -43,6 +44,10 @@ def graph_file(path: Path) -> str:
     if found := _graph_file_in(path):
         return found
 
+    parent, leaf = os.path.split(path.rstrip("/"))
+    if leaf in ("variables", "assets") and _graph_file_in(parent or os.curdir):
+        raise SavedModelError(f"{path} is part of a SavedModel. Name {parent or os.curdir} itself.")
+
     names = sorted(name.rstrip("/") for name in tf.io.gfile.listdir(path))
     models = {name: file for name in names if (file := _graph_file_in(_join(path, name)))}
     versions = sorted((name for name in models if name.isdecimal()), key=int)
@@ -58,6 +63,15 @@ def graph_file(path: Path) -> str:
             f"{path} is not a SavedModel, but holds some: {', '.join(models)}. Name one of them."
         )
     raise SavedModelError(f"{path} {_describe_directory(names)}")
+
+
+def check_restorable(path: str) -> None:
+    """Raises for a path from which TensorFlow could not restore variables."""
+    if brackets := re.search(r"\[[^/]+\]", path):
+        raise SavedModelError(
+            f"TensorFlow cannot restore variables from {path}, because it takes {brackets[0]} "
+            "for a pattern. Use a path without square brackets."
+        )
 
 
 def _join(directory: str, name: str) -> str:

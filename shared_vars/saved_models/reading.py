@@ -53,6 +53,7 @@ def read(path: locating.Path) -> Source:
         source = _parse(locating.graph_file(path))
         for meta_graph in source.proto.meta_graphs:
             _check_graph(source.file, meta_graph)
+            _check_devices(source.file, meta_graph)
         if any(map(_restores_variables, source.proto.meta_graphs)):
             _check_variables(os.path.join(source.directory, "variables"))
     except tf.errors.OpError as error:
@@ -127,6 +128,14 @@ def _check_graph(file: str, meta_graph: MetaGraphDef) -> None:
                 )
 
 
+def _check_devices(file: str, meta_graph: MetaGraphDef) -> None:
+    for device in {node.device for node in references.all_nodes(meta_graph)}:
+        try:
+            tf.DeviceSpec.from_string(device)
+        except ValueError as error:
+            raise SavedModelError(f"{file} is damaged: {device!r} is not a device.") from error
+
+
 def _restores_variables(meta_graph: MetaGraphDef) -> bool:
     return meta_graph.HasField("object_graph_def") or (
         meta_graph.HasField("saver_def")
@@ -147,6 +156,7 @@ def _check_variables(directory: str) -> None:
     try:
         index = tf.train.load_checkpoint(os.path.join(directory, "variables"))
     except (tf.errors.OpError, ValueError) as error:
+        locating.check_restorable(directory)
         raise SavedModelError(
             f"Cannot read the variables in {directory}: {one_line(error)}."
         ) from error

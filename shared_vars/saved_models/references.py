@@ -89,6 +89,13 @@ def names(meta_graph: MetaGraphDef) -> set[str]:
     return set(map(producer, found))
 
 
+def all_nodes(meta_graph: MetaGraphDef) -> Iterator[NodeDef]:
+    """The nodes of the graph and of every function."""
+    yield from meta_graph.graph_def.node
+    for function in meta_graph.graph_def.library.function:
+        yield from function.node_def
+
+
 def reached(graph: Body, roots: Iterable[str]) -> Iterator[tuple[Body, NodeDef]]:
     """The nodes that running `roots` may run, in the graph and in the functions that it calls."""
     library = {function.signature.name: function for function in graph.proto.library.function}

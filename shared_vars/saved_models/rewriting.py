@@ -114,9 +114,8 @@ def _unlisted_entries(
 
 def _list_new_ops(meta_graph: MetaGraphDef) -> None:
     """A MetaGraph carries the definition of each op that it uses."""
-    graph, listed = meta_graph.graph_def, meta_graph.meta_info_def.stripped_op_list.op
+    listed = meta_graph.meta_info_def.stripped_op_list.op
     if listed:
-        bodies = (graph.node, *(function.node_def for function in graph.library.function))
-        new = {node.op for nodes in bodies for node in nodes} - {op.name for op in listed}
+        new = {node.op for node in references.all_nodes(meta_graph)} - {op.name for op in listed}
         listed.extend(filter(None, map(saved_models.op_def, sorted(new))))
         listed.sort(key=lambda op: op.name)

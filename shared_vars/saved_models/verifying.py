@@ -74,6 +74,7 @@ def verify(source: Source, merged: str) -> list[Check]:
 def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check]:
     with _session(original, meta_graph) as session:
         calls, expected, untried, random = _explore(session, meta_graph)
+    del session  # Closing it does not free its variables.
     try:
         actual = _replay(merged, meta_graph, calls)
     except _LoadError as error:
@@ -124,7 +125,7 @@ def _explore(
                 accepted.append(calls[-1])
                 break
         else:
-            untried[name] = f"the source rejects made-up inputs: {one_line(results[-len(feeds)])}"
+            untried[name] = f"the source rejects made-up inputs: {results[-len(feeds)]}"
     results += [_run(session, call) for call in accepted]
     return calls + accepted, results, untried, random
 
@@ -143,12 +144,12 @@ def _replay(directory: str, meta_graph: MetaGraphDef, calls: Sequence[_Call]) ->
 
 
 def _run(session: Any, call: _Call) -> Any:
-    """The outputs, or the error."""
+    """The outputs, or an error with no traceback, which would keep the session alive."""
     options = tf.compat.v1.RunOptions(timeout_in_ms=_TIMEOUT_MS)
     try:
         return session.run(call.fetches, call.feed, options=options)
     except (tf.errors.OpError, ValueError, TypeError) as error:
-        return error
+        return RuntimeError(one_line(error))
 
 
 def _outcomes(calls: Sequence[_Call], expected: list[Any], actual: list[Any]) -> dict[str, str]:
@@ -158,7 +159,7 @@ def _outcomes(calls: Sequence[_Call], expected: list[Any], actual: list[Any]) ->
         if isinstance(wanted, Exception):
             continue
         if isinstance(got, Exception):
-            found = [f"fails ({one_line(got)})"]
+            found = [f"fails ({got})"]
         else:
             found = [_match(np.asarray(a), np.asarray(b)) for a, b in zip(wanted, got)]
         found.append(outcomes.get(call.signature, IDENTICAL))

@@ -23,6 +23,7 @@ def check_destination(destination: str, *sources: str) -> None:
     """Raises unless `destination` is free, and outside all of `sources`."""
     if os.path.lexists(os.path.abspath(destination)):
         raise SavedModelError(f"{destination} already exists. Remove it, or name a new directory.")
+    locating.check_restorable(os.path.realpath(destination))
     for source in sources:
         if pathlib.Path(os.path.realpath(destination)).is_relative_to(os.path.realpath(source)):
             raise SavedModelError(

@@ -73,6 +73,7 @@ def test_a_truncated_or_foreign_graph(copied, rejected, damage, words):
     [
         (lambda meta: meta.graph_def.node.add(name="w"), "two nodes named 'w'"),
         (lambda meta: meta.graph_def.node.add(name="a", input=["gone:1"]), "'a' uses 'gone:1'"),
+        (lambda meta: meta.graph_def.node.add(name="a", device="/gpu:one"), "not a device"),
         (lambda meta: setattr(meta.signature_def["s"].outputs["y"], "name", "y:0"), "'s' uses"),
     ],
 )
@@ -196,6 +197,19 @@ def test_a_read_only_source_with_spaces_and_accents(copied, merged):
     path, _ = merged(source, name="déjà fusionné")
     assert_serves_merged(path)
     assert all(x.stat().st_mode & 0o200 for x in (path, *path.rglob("*")))
+
+
+def test_square_brackets_defeat_tensorflow_and_are_named(copied, exported, refused, tmp_path):
+    source = copied(exports.line, "model[1]")
+    with pytest.raises((OSError, ValueError, tf.errors.OpError)):
+        tf.saved_model.load(str(source))
+    assert "takes [1] for a pattern" in refused("inspect", source)
+    assert "takes [2] for a pattern" in refused("merge", exported(exports.line), tmp_path / "[2]")
+
+
+def test_a_part_of_a_model(exported, rejected):
+    source = exported(exports.line)
+    assert f"Name {source} itself" in rejected(source / "variables")
 
 
 def test_links_become_files(exported, merged, refused, tmp_path):

@@ -21,15 +21,17 @@ import tensorflow as tf
 for path in sys.argv[1:]:
     print(tf.saved_model.load(path, "serve").signatures["serving_default"](tf.constant([3.0])))
     with tf.compat.v1.Session(graph=tf.Graph()) as session:
-        signature = tf.compat.v1.saved_model.load(session, ["serve"], path).signature_def
-        (x,), (y,) = (getattr(signature["serving_default"], k).values() for k in ("inputs", "outputs"))
+        meta_graph = tf.compat.v1.saved_model.load(session, ["serve"], path)
+        signature = meta_graph.signature_def["serving_default"]
+        (x,), (y,) = signature.inputs.values(), signature.outputs.values()
         print("session", session.run(y.name, {x.name: [3.0]}))
 """
 
 
 def start(*args):
     command = [sys.executable, "-m", "shared_vars", *map(str, args)]
-    return subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    quiet = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
+    return subprocess.Popen(command, cwd=ROOT, env=quiet, stderr=subprocess.PIPE, text=True)
 
 
 def test_plain_tensorflow_opens_the_result(exported, merged, tmp_path):
@@ -40,6 +42,13 @@ def test_plain_tensorflow_opens_the_result(exported, merged, tmp_path):
     assert lines[1::2] == ["session [7.]", "session [24.]"]
     assert "[7.]" in lines[0]
     assert "[24.]" in lines[2]
+
+
+def test_bad_input_is_one_line_and_a_failure(tmp_path):
+    with start("inspect", tmp_path / "absent") as process:
+        errors = process.communicate()[1]
+    assert process.returncode == 1
+    assert errors == f"shared-vars: {tmp_path}/absent does not exist.\n"
 
 
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM])
