@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.distribute import one_device_strategy
 
 from shared_vars.packing import packed
 from tests.packing import training
@@ -186,3 +187,14 @@ def test_an_old_keras_is_not_packed(monkeypatch):
     assert set(reasons(run.optimizer).values()) == {
         "packing needs Keras 3.10 or later, and this is 3.9.2"
     }
+
+
+def test_an_unknown_strategy_is_not_packed():
+    class Other(tf.distribute.Strategy):
+        def __init__(self):
+            super().__init__(one_device_strategy.OneDeviceExtended(self, "CPU:0"))
+
+    strategy = Other()
+    ours, theirs = twins(keras.optimizers.Adam, on=strategy)
+    assert_same(ours.train(2).state(), theirs.train(2).state())
+    assert set(reasons(ours.optimizer).values()) == {"packing does not support Other"}

@@ -193,3 +193,11 @@ def test_a_saved_model_holds_the_slots(tmp_path):
     loaded = tf.saved_model.load(str(tmp_path))
     slots = [np.array(variable.numpy()) for variable in loaded.optimizer._variables]
     assert_same(slots, state(model)[4:])
+
+
+def test_exporting_a_packed_step_is_an_error(tmp_path):
+    module, run = tf.Module(), Run(adam).train(1)
+    module.model, module.optimizer, module.step = run.model, run.optimizer, run.step
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    with pytest.raises(AssertionError, match="untracked"):
+        tf.saved_model.save(module, str(tmp_path), options=options)
