@@ -199,5 +199,5 @@ def test_exporting_a_packed_step_is_an_error(tmp_path):
     module, run = tf.Module(), Run(adam).train(1)
     module.model, module.optimizer, module.step = run.model, run.optimizer, run.step
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    with pytest.raises(AssertionError, match="untracked"):
+    with pytest.raises(KeyError, match=r"packed_momentums.* not reachable"):
         tf.saved_model.save(module, str(tmp_path), options=options)
