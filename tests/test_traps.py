@@ -120,9 +120,16 @@ def test_dropping_the_short_batch_or_synchronizing_keeps_the_weights_finite(stra
     ids=["empty", "uneven", "even"],
 )
 def test_only_even_shares_weigh_each_row_as_one_device_would(strategy, rows, weights):
-    model = train(strategy, ROWS.take(rows).batch(8), keras.layers.Identity)
+    no_gradient = ROWS.take(8).map(lambda x, y: (0 * x, 0 * y))
+    batches = no_gradient.concatenate(ROWS.take(rows)).batch(8)
+    model = train(strategy, batches, keras.layers.Identity)
     gradients = 2 * (X[:rows].sum(axis=1) - X[:rows, 0])
     np.testing.assert_allclose(model.layers[-1].bias.numpy(), -0.01 * gradients @ weights, 1e-4)
+
+
+def test_fit_fails_on_an_uneven_first_batch(strategy):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="same size and shape"):
+        train(strategy, ROWS.batch(7), keras.layers.Identity)
 
 
 def documented_dropout():

@@ -69,7 +69,7 @@ def set_timeouts(roster: Roster, *, arrival: float, heartbeat: float) -> None:
         cluster_register_timeout_in_ms=math.ceil(arrival * 1000),
         heartbeat_timeout_in_ms=math.ceil(heartbeat * 1000),
     )
-    config = runtime.coordination_service
+    config: Any = runtime.coordination_service
     jobs = [job for job, _ in roster.tasks]
     for job in dict.fromkeys(jobs):
         config.coordinated_job_list.add(name=job, num_tasks=jobs.count(job))
@@ -104,23 +104,37 @@ def check_new_variables(extended: Any, check: VariableCheck) -> None:
 class _CheckedVariables:
     """For a CollectiveAllReduceExtended."""
 
-    _check_variable: VariableCheck
-
     def _get_variable_creator_initial_value(
-        self, replica_id: int, device: str, primary_var: Any, **kwargs: Any
+        self: Any, replica_id: int, device: str, primary_var: Any, **kwargs: Any
     ) -> Any:
-        if replica_id == 0:
-            check, given = self._check_variable(kwargs), kwargs.get("initial_value")
+        stock = super()._get_variable_creator_initial_value  # type: ignore[misc]
+        if replica_id > 0:
+            return stock(replica_id, device, primary_var, **kwargs)
+        check = self._check_variable(kwargs)
 
-            def checked_value() -> tf.Tensor:
-                value = given() if callable(given) else given
+        def initial_value() -> tf.Tensor:
+            with tf.device(device):
+                value = kwargs["initial_value"]
+                value = value() if callable(value) else value
                 if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
                     value = value.wrapped_value
                 value = tf.convert_to_tensor(value, kwargs.get("dtype"))
                 check(value)
-                return value
+                if tf.executing_eagerly():
+                    return self._from_chief(value, device)
+            return stock(replica_id, device, primary_var, **{**kwargs, "initial_value": value})()
 
-            kwargs["initial_value"] = checked_value
-        return super()._get_variable_creator_initial_value(  # type: ignore[misc]
-            replica_id, device, primary_var, **kwargs
-        )
+        return initial_value
+
+    def _from_chief(self: Any, value: tf.Tensor, device: str) -> tf.Tensor:
+        """TensorFlow's broadcast has its key as an attribute, so it builds a kernel every time."""
+        group = self._collective_keys.get_group_key([device])
+        keys = {
+            "group_size": self._num_workers,
+            "group_key": group,
+            "instance_key": self._collective_keys.get_instance_key(group, device),
+        }
+        if self._is_chief:
+            tf.raw_ops.CollectiveBcastSendV2(input=value, **keys)
+            return value
+        return tf.raw_ops.CollectiveBcastRecvV2(shape=tf.shape(value), T=value.dtype, **keys)

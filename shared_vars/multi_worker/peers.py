@@ -51,8 +51,13 @@ class Peers:
         self.roster = roster
         self._me = roster.name(roster.rank)
         self._timeout = timeout
-        self._group = {"group_size": len(roster.tasks), "group_key": group_key}
         self._device = "/job:{}/task:{}/device:CPU:0".format(*roster.tasks[roster.rank])
+        # Given only tensors, an eager op takes TensorFlow's fast path.
+        with tf.init_scope(), tf.device(self._device):
+            size, group, self._frame_key = map(
+                tf.constant, (len(roster.tasks), group_key, _FRAME_KEY)
+            )
+        self._group = {"group_size": size, "group_key": group}
         self._keys = itertools.count(_FRAME_KEY + 1)
         self._lock = threading.Lock()
         self._alarm = Alarm()
@@ -105,13 +110,13 @@ class Peers:
     def _gather(self, message: Any) -> list[Any]:
         data = json.dumps([self.roster.rank, message]).encode()
 
-        def gather(count: int, key: int) -> Any:
-            row = np.append(np.int32(len(data)), _words(data, count))
+        def gather(count: int, key: Any) -> Any:
+            row = tf.constant(np.append(np.int32(len(data)), _words(data, count))[np.newaxis])
             return tf.raw_ops.CollectiveGatherV2(
-                input=row[np.newaxis], instance_key=key, ordering_token=[], **self._group
+                input=row, instance_key=key, ordering_token=[], **self._group
             ).numpy()
 
-        rows = gather(_FRAME_WORDS, _FRAME_KEY)
+        rows = gather(_FRAME_WORDS, self._frame_key)
         needed = int(rows[:, 0].max()) // 4 + 1
         if needed > _FRAME_WORDS:
             rows = gather(needed, next(self._keys))
@@ -140,8 +145,9 @@ class Peers:
             cluster.abort(self.roster, reason)
 
         alarm = self._alarm.after(seconds, expire)
+        eagerly = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
         try:
-            with self._lock, tf.init_scope(), tf.device(self._device), alarm:
+            with self._lock, eagerly, tf.device(self._device), alarm:
                 yield
         except tf.errors.OpError as error:
             if expired.is_set():

@@ -66,6 +66,17 @@ def built_in_an_eager_run(strategy, rank):
     return [strategy.run(lambda: tf.Variable(5.0 + rank)).numpy()]
 
 
+def initial_values_of_every_kind(strategy, rank):
+    dtypes = [tf.bool, tf.int32, tf.int64, tf.float16, tf.float64]
+    with strategy.scope():
+        made = [
+            tf.Variable(tf.cast(tf.fill(tf.constant(shape, tf.int32), 1 - rank), dtype))
+            for dtype in dtypes
+            for shape in ([], [0], [3, 2])
+        ]
+    return [variable.numpy() for variable in made]
+
+
 def fit(strategy, rank, library, x, y, **options):
     with strategy.scope():
         model = make_model(rank, library)
@@ -79,9 +90,14 @@ def keras_fit(strategy, rank):
     return fit(strategy, rank, keras, *data(3 * BATCH), callbacks=[CheckReplicas(2)])
 
 
-def keras_fit_on_bytes(strategy, rank):
+def keras_fit_on_arrays_of_bytes(strategy, rank):
     x, y = data(2 * BATCH)
-    return fit(strategy, rank, keras, np.abs(x * 2).astype("uint8"), y)
+    x = np.abs(x * 2).astype("uint8")
+    with strategy.scope():
+        model = make_model(rank)
+        model.compile("sgd", "mse")
+    model.fit(x, y, BATCH, shuffle=False, verbose=0)
+    return [*model.get_weights(), model.predict(x, BATCH, verbose=0)]
 
 
 def tf_keras_fit(strategy, rank):
@@ -95,8 +111,9 @@ PROGRAMS = [
     steps_in_a_traced_loop,
     built_in_the_first_traced_step,
     built_in_an_eager_run,
+    initial_values_of_every_kind,
     keras_fit,
-    keras_fit_on_bytes,
+    keras_fit_on_arrays_of_bytes,
     tf_keras_fit,
 ]
 
