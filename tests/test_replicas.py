@@ -13,7 +13,7 @@ import shared_vars
 from shared_vars import check_replicas
 from shared_vars.callbacks import CheckReplicas
 from shared_vars.packing import packed
-from tests.support import cpus, every_framework, mirrored, multiplier
+from tests.support import cpus, every_framework, mirrored, multiplier, run_python
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
 
@@ -185,7 +185,8 @@ def test_the_callback_lets_a_sound_model_train():
 
 @pytest.mark.parametrize(
     ("every", "per_execution", "moment"),
-    [(None, 1, "epoch 1"), (3, 1, "batch 3 of epoch 1"), (3, 2, "batch 4 of epoch 1")],
+    # Older releases of Keras number an execution by its first batch, newer ones by its last.
+    [(None, 1, "epoch 1"), (3, 1, "batch 3 of epoch 1"), (3, 2, "batch [34] of epoch 1")],
 )
 def test_the_callback_raises_at_the_first_check(every, per_execution, moment):
     model = compiled(keras.layers.BatchNormalization, steps_per_execution=per_execution)
@@ -207,6 +208,21 @@ def test_the_callback_passes_on_what_to_forgive():
     ignoring = CheckReplicas(ignore=iter(model.layers[0].non_trainable_weights))
     assert fit(model, ignoring, CheckReplicas(tolerance=100)) == [0, 1]
     assert len(ignoring.report.skipped) >= 2
+
+
+def test_the_callback_follows_tensorflow_to_tf_keras(monkeypatch):
+    monkeypatch.setenv("TF_USE_LEGACY_KERAS", "1")
+    program = """
+import shared_vars, tf_keras
+with shared_vars.MirroredStrategy(shared_vars.split_cpu(2)).scope():
+    model = tf_keras.Sequential([tf_keras.layers.Dense(1, input_shape=(1,), name="head")])
+    model.compile("sgd", "mse")
+model.layers[0].bias.values[1].assign([1.0])
+check = shared_vars.callbacks.CheckReplicas(1, action="stop")
+history = model.fit([[1.0]] * 4, [1.0] * 4, 2, epochs=3, callbacks=[check], verbose=0)
+print(history.epoch, [finding.name for finding in check.report.findings])
+"""
+    assert run_python("-c", program).strip() == "[0] ['head/bias']"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Workers that build different models are all told where."""
 
+import time
+
 import keras
 import pytest
 import tensorflow as tf
@@ -77,6 +79,7 @@ ODD_RANKS = [0, 2]
 
 
 def worker(rank):
+    time.sleep([0.5, 0, 1][rank])  # One worker arrives before the chief, and one after it.
     strategy = shared_vars.MultiWorkerMirroredStrategy()
     results = {}
     with strategy.scope():

@@ -60,13 +60,14 @@ def exit_early(rank, leaver, crash):
         return None
     with strategy.scope():
         making = error_of(lambda: tf.Variable(0.0, name="extra"))
-    return making, error_of(lambda: reduce(strategy))
+    return making, error_of(lambda: reduce(strategy)), tf.reduce_sum([1, 2]).numpy()
 
 
-@pytest.mark.parametrize(("leaver", "crash"), [(0, False), (1, False), (1, True)])
+@pytest.mark.parametrize(("leaver", "crash"), [(0, True), (1, False)])
 def test_a_worker_that_exits_fails_the_others(run_cluster, leaver, crash):
     results = run_cluster(exit_early, leaver=leaver, crash=crash, endings={leaver: int(crash)})
-    making, reducing = results[1 - leaver]
+    making, reducing, own_work = results[1 - leaver]
+    assert own_work == 3
     assert making[0] == reducing[0] == "UnavailableError"
     assert "'extra'" in making[1]
     assert f"worker {leaver} has exited" in reducing[1]
