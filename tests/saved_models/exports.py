@@ -115,7 +115,6 @@ def tf1(path, resource=True):
             "ragged": signature({"x": ragged}, ragged * w + b),
             "examples": signature({"x": word}, parsed["f"] * w + b),
         }
-        v1.add_to_collection("weights_read", w.read_value())
         step = v1.train.GradientDescentOptimizer(0.5).minimize(tf.reduce_sum(y), var_list=[w, b])
         v1.add_to_collection("train_op", step)
 

@@ -91,7 +91,6 @@ def test_every_tag_set_is_merged_and_trains_and_saves(exported, merged, tmp_path
     session.run(saver.save_tensor_name, checkpoint)
     session.run(session.graph.get_collection("train_op"), {"x:0": [1.0]})
     assert server("loss", x=[1.0]) == {"y": [19.0]}
-    assert session.run(session.graph.get_collection("weights_read")) == [1.5]
     session.run(saver.restore_op_name, checkpoint)
     assert server("loss", x=[1.0]) == {"y": [20.0]}
 
@@ -128,15 +127,27 @@ def test_a_read_that_the_init_op_needs_does_not_wait_for_other_variables(merged,
     assert server.ops["_ReadVariablesOp"] == server.ops["ReadVariableOp"] == 1
 
 
+def test_a_read_in_a_collection_keeps_its_name(merged, tmp_path):
+    def build(x, w, b):
+        read = tf.raw_ops.ReadVariableOp(resource=w.handle, dtype=w.dtype)
+        v1.add_to_collection("reads", read)
+        return {"serving_default": exports.signature({"x": x}, read * x + b)}
+
+    path, _ = merged(exports.tf1_graph(tmp_path / "src", build), "--merge=all", "--noverify")
+    session = Server(path).session
+    (read,) = session.graph.get_collection("reads")
+    assert read.op.inputs[0].op.type == "_ReadVariablesOp"
+    assert session.run(read) == 2.0
+
+
 def test_captured_constants_keep_their_names(merged, tmp_path):
     model = tf.Module()
-    model.w, model.b = tf.Variable(2.0), tf.Variable(1.0)
-    model.p, model.q = tf.constant([3.0] * 200), tf.constant([3.0] * 200)
-    model.call = tf.function(lambda: (model.w * model.p + model.b * model.q)[0], [])
+    model.p, model.q = tf.constant([3] * 200), tf.constant([3] * 200)
+    model.call = tf.function(lambda: model.p[0] * model.q[0], [])
     tf.saved_model.save(model, str(tmp_path / "src"), model.call)
     path, _ = merged(tmp_path / "src", "--merge=all", "--noverify")
     loaded = tf.saved_model.load(str(path))
-    assert loaded.call() == 9.0
+    assert loaded.call() == 9
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "GPU"])
