@@ -16,6 +16,7 @@ import tf_keras
 from tensorflow.python.eager import context
 
 import shared_vars
+from shared_vars.merging import support
 
 ROOT = pathlib.Path(__file__).parent.parent
 MODES = ("off", "auto", "all")
@@ -84,6 +85,7 @@ CATALOGUE = {
 
 def executed_nodes(call):
     """The nodes of the graphs that the runtime ran, after inlining, placement and Grappler."""
+    support.eager_functions()  # Its one probe would be counted.
     context.context().clear_kernel_cache()  # Graphs are recorded when they are instantiated.
     context.enable_run_metadata()
     try:

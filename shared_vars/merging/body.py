@@ -113,6 +113,7 @@ class Edit:
         self._nodes: dict[str, NodeDef | None] = {}  # Replaced, added or (None) removed.
         self._rewired: dict[str, str] = {}
         self._stand_ins: dict[str, str] = {}
+        self._exempt: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self._nodes)
@@ -135,6 +136,10 @@ class Edit:
     def rewire(self, old: str, new: str) -> None:
         """Consumers of the tensor `old` get `new`."""
         self._rewired[old] = new
+
+    def leave(self, name: str) -> None:
+        """Exempts a node from rewiring. Its inputs must survive."""
+        self._exempt.add(name)
 
     def supersede(
         self, node: NodeDef, output: str, tensor: str, stand_in: str, pin_on: str | None = None
@@ -170,6 +175,8 @@ class Edit:
             if node is None:
                 continue
             nodes.append(node)
+            if name in self._exempt:
+                continue
             if name in self._nodes or not (
                 changed.isdisjoint(body.data[name]) and changed.isdisjoint(body.controls[name])
             ):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from shared_vars._tf import kernels
 from shared_vars._tf.protos import NodeDef
-from shared_vars.merging import variables
+from shared_vars.merging import rounding, variables
 from shared_vars.merging.flow import Flow, Scope, is_compiled
 from shared_vars.merging.options import Options
 from shared_vars.merging.placement import Place
@@ -81,16 +81,19 @@ class Eligibility:
             return "its dtype is not the variable's"
         if scope is self.flow.top and node.name in self.initial:
             return "an initializer needs it, perhaps before the other variables have values"
+        if not scope.body.is_function and node.name == handle.variable.snapshot:
+            return "it is the variable's snapshot, which importing a collection looks for"
         earlier = (scope.body.nodes.get(name) for name in scope.body.controls[node.name])
         if any(n is not None and n.op in ("ReadVariableOp", variables.READS_OP) for n in earlier):
             return "it is ordered after another read"
         return None
 
-    def of_merged_read(self, variable: Variable) -> str | None:
+    def of_merged_read(self, scope: Scope, read: NodeDef, variable: Variable) -> str | None:
         """For putting a read that may move into a merged op."""
         device_type = self.places[variable].device_type
-        if device_type == "CPU" and self.options.merge != "all":
-            return "'auto' does not merge reads on a CPU, where that is slower"
+        cautious = device_type == "CPU" and self.options.merge != "all"
+        if cautious and rounding.read_may_be_summed(scope.body, read):
+            return "keeping its rounding takes an op, so a CPU would gain nothing"
         if variable.size is None:
             return "its size is not known"
         if variable.size > LARGEST_MERGED_READ:

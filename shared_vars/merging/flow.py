@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Generator, Mapping
 from typing import NamedTuple, Optional
 
@@ -51,6 +52,11 @@ class Scope:
     handles: dict[str, Handle]
     sealed: str | None = None
     calls: list[Call] = dataclasses.field(default_factory=list)
+
+    @functools.cached_property
+    def callers(self) -> set[str]:
+        """The nodes that call functions. Use it once the flow is complete."""
+        return {call.node for call in self.calls}
 
     def returned(self) -> dict[int, Variable]:
         results = enumerate(self.body.results)

@@ -122,6 +122,8 @@ def _merge(
     )
     for variable, tensor in tensors.items():
         rewrite.edit.put(_alias(body.nodes[sources[variable]], tensor))
+        if not body.controls.get(variable.snapshot):
+            rewrite.edit.leave(variable.snapshot)
         if sources[variable] not in named:
             rewrite.edit.rewire(sources[variable], tensor)
     rewrite.rewrite_bodies()

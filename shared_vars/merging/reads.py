@@ -49,10 +49,11 @@ def _rewrite_group(
     # Each unit is the reads that one fetch of a variable's value will serve.
     units: list[tuple[Variable, list[NodeDef]]] = []
     for variable, reads in group.items():
-        shared = len(reads) > 1 and _sharing_pays(scope, variable, reads, rules)
-        units += [(variable, reads)] if shared else [(variable, [read]) for read in reads]
-    reasons = {variable: rules.of_merged_read(variable) for variable in group}
-    members = [unit for unit in units if reasons[unit[0]] is None]
+        shared = _to_share(scope, variable, reads, rules)
+        units += [(variable, list(shared.values()))] if shared else []
+        units += [(variable, [read]) for read in reads if read.name not in shared]
+    reasons = [rules.of_merged_read(scope, reads[0], variable) for variable, reads in units]
+    members = [unit for unit, reason in zip(units, reasons) if reason is None]
 
     merged = None
     if len(members) > 1:
@@ -65,32 +66,37 @@ def _rewrite_group(
         for at, (variable, reads) in enumerate(members):
             _serve(scope, edit, variable, reads, body.tensor(merged, "values", at), merged)
 
-    for variable, reads in units:
-        into = merged if reasons[variable] is None else None
+    for (variable, reads), reason in zip(units, reasons):
+        into = merged if reason is None else None
         if into is None and len(reads) > 1:
             name = edit.new_name("shared_read", (read.name for read in reads))
             node = NodeDef(name=name, op="ReadVariableOp", input=reads[0].input)
             node.attr["dtype"].type = variable.dtype
             edit.put(node)
             _serve(scope, edit, variable, reads, body.tensor(name, "value"), name)
-        reason = None if into else reasons[variable] or "no other read can go with it"
+        reason = None if into else reason or "no other read can go with it"
         device = rules.places[variable].label
         for at, read in enumerate(reads):
             yield Entry("read", read.name, device, into, at > 0, reason, needs(read.name))
 
 
-def _sharing_pays(
+def _to_share(
     scope: Scope, variable: Variable, reads: Sequence[NodeDef], rules: Eligibility
-) -> bool:
-    """In "auto", only if it saves sending the value to another device a second time."""
-    if rules.options.merge == "all":
-        return True
-    destinations = collections.Counter(_destination(scope, variable, read) for read in reads)
+) -> dict[str, NodeDef]:
+    """The reads of a variable that become one. In "auto", only to save sending it twice."""
+    if len(reads) == 1:
+        return {}
+    nested = scope is not rules.flow.top
+    safe = {
+        r.name: r for r in reads if not rounding.read_may_be_in_long_sum(scope, r, nested=nested)
+    }
+    destinations = collections.Counter(_destination(scope, variable, r) for r in safe.values())
     home = placement.parsed(variable.device)
-    return any(
+    saves_a_transfer = any(
         count > 1 and home.make_merged_spec(placement.parsed(device)) != home
         for device, count in destinations.items()
     )
+    return safe if saves_a_transfer or (len(safe) > 1 and rules.options.merge == "all") else {}
 
 
 def _destination(scope: Scope, variable: Variable, read: NodeDef) -> str:

@@ -26,6 +26,11 @@ class Variable:
     shape: tuple[int | None, ...] | None
 
     @property
+    def snapshot(self) -> str:
+        """In a graph, the read through which a collection and a new Saver find the variable."""
+        return f"{self.name}/Read/ReadVariableOp"
+
+    @property
     def size(self) -> int | None:
         """Its bytes, if they are known."""
         if self.shape is None or None in self.shape:

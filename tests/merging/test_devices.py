@@ -46,12 +46,13 @@ def product(variables):
 
 
 @pytest.mark.parametrize(
-    ("merge", "read_on"),
-    [("auto", ["GPU:0", "GPU:1", "TPU:0"]), ("all", ["CPU:0", "GPU:0", "GPU:1", "TPU:0"])],
+    ("merge", "combine", "on_cpu"),
+    [("auto", sum, False), ("auto", product, True), ("all", sum, True)],
 )
-def test_one_op_per_device_even_in_nested_functions(merge, read_on):
+def test_one_op_per_device_even_in_nested_functions(merge, combine, on_cpu):
     devices, v = ["CPU:0", "GPU:0", "GPU:1", "TPU:0"], matrices(8)
-    inner = tf.function(lambda: product(v), autograph=False)
+    read_on = devices if on_cpu else devices[1:]
+    inner = tf.function(lambda: combine(v), autograph=False)
     middle = tf.function(lambda: tf.cond(tf.random.uniform([]) < 2, inner, lambda: tf.ones([1, 1])))
     result = rewritten(middle, devices * 2, merge)
     assert placed(result, "_VarHandlesOp") == [(device, 2) for device in devices]

@@ -38,7 +38,7 @@ def test_the_report_is_per_device_and_runs_nothing():
     counts = {name: device.handles_merged for name, device in report.devices.items()}
     assert counts == {"/device:CPU:0": 2, "/device:CPU:1": 3}
     assert "3 of 3" in str(report)
-    assert "'auto' does not merge reads on a CPU" in str(report)
+    assert "a CPU would gain nothing" in str(report)
     assert [float(v.numpy()) for v in variables] == [0.0] * 5
     assert executed(step)["_VarHandlesOp"] == 2
 

@@ -61,7 +61,7 @@ def test_training_gives_the_same_bits(trainer, merge):
     merged, report = merge_graph(source, ["y:0", "train"], merge=merge)
     assert source.SerializeToString(deterministic=True) == before
     assert (ops(merged)["_VarHandlesOp"], ops(merged)["VarHandleOp"]) == (2, 0)
-    assert (ops(merged)["_ReadVariablesOp"] > 0) == (merge == "all")
+    assert ops(merged)["_ReadVariablesOp"] >= 2
     assert report.only("y").devices["/device:CPU:1"].handles_merged == 4
     steps = ["y:0", "train", "train", "y:0"]
     np.testing.assert_equal(run(merged, *steps), run(source, *steps))
@@ -82,8 +82,21 @@ def test_collections_and_the_saver_still_work(trainer, tmp_path):
         path, before = saver.save(s, str(tmp_path / "weights")), s.run("y:0")
         s.run(v1.trainable_variables()[-2].assign([[0.0]]))
         assert s.run("y:0") != before
-        saver.restore(s, path)
+        v1.train.Saver().restore(s, path)  # A new one finds the variables by their names.
         assert s.run("y:0") == before
+
+
+def test_a_cached_variable_can_be_imported():
+    with tf.Graph().as_default():
+        a, b = (tf.Variable([[x]], caching_device="/device:CPU:0") for x in (2.0, 3.0))
+        tf.matmul(a, b, name="y")
+        v1.global_variables_initializer()
+        meta_graph = v1.train.export_meta_graph()
+    meta_graph.graph_def.CopyFrom(merge_graph(meta_graph.graph_def, "y:0", merge="all")[0])
+    with tf.Graph().as_default(), v1.Session() as session:
+        v1.train.import_meta_graph(meta_graph)
+        session.run("init")
+        assert session.run("y:0") == 6.0
 
 
 def test_a_fetch_needs_only_its_own_variables():
@@ -163,7 +176,7 @@ def test_device_type_decides_for_unplaced_variables():
     for device_type in ("CPU", "gpu"):
         _, report = merge_graph(graph.as_graph_def(), "y:0", device_type=device_type)
         counts[device_type] = total(report, "handles_merged"), total(report, "reads_merged")
-    assert counts == {"CPU": (3, 0), "gpu": (2, 2)}
+    assert counts == {"CPU": (3, 3), "gpu": (2, 2)}
 
 
 def test_handles_that_must_stay():

@@ -12,7 +12,7 @@ DEVICES = (0, 0, 0, 1, 1)
 variable = st.sampled_from(range(len(DEVICES)))
 simple = st.one_of(
     st.tuples(st.just("read"), variable, variable),
-    st.tuples(st.just("weigh"), variable, variable),
+    st.tuples(st.sampled_from(["weigh", "bias"]), variable, variable),
     st.tuples(st.sampled_from(["assign", "add", "scatter", "gather"]), variable),
 )
 
@@ -61,6 +61,7 @@ def on(v, x, device, block):
 STATEMENTS = {
     "read": lambda v, x, i, j: x * v[i] + v[j] + 0.5,
     "weigh": lambda v, x, i, j: v[i] * x + v[i] * tf.cos(x + v[j]),
+    "bias": lambda v, x, i, j: tf.nn.bias_add(tf.nn.bias_add(x[None], v[i]), v[j])[0],
     "gather": lambda v, x, i: x + tf.gather(v[i], [2, 0, 1]),
     "assign": write(lambda variable, x: variable.assign(x)),
     "add": write(lambda variable, x: variable.assign_add(x)),
@@ -98,4 +99,4 @@ def test_every_mode_is_tensorflow(program):
         )
         np.testing.assert_array_equal(got, expected, err_msg=merge)
         assert (ops["_VarHandlesOp"] >= 2) == (merge != "off")
-        assert (ops["_ReadVariablesOp"] >= 2) == (merge == "all")
+        assert merge == "auto" or (ops["_ReadVariablesOp"] >= 2) == (merge == "all")

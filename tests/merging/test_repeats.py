@@ -72,6 +72,20 @@ def test_rounding_does_not_change(formula):
     assert shared_vars.explain(merged, *inputs).changed
 
 
+def test_a_term_of_a_long_sum_keeps_its_own_buffer():
+    """After a sparse update a read is a fresh copy, and AddN starts from such a term."""
+    values = np.random.default_rng(0).normal(size=(3, 256)).astype("float32")
+    v = [tf.Variable(row) for row in values]
+    v[2].scatter_add(tf.IndexedSlices([0.0], [0]))
+
+    def fn():
+        return tf.add_n(v), tf.sin(v[2]), tf.cos(v[2])
+
+    merged = shared_vars.function(fn, merge="all")
+    np.testing.assert_array_equal(merged(), tf.function(fn)())
+    assert total(shared_vars.explain(merged), "reads_shared") == 1
+
+
 def test_equal_constants_become_one_per_device():
     def fn(x):
         outputs = []

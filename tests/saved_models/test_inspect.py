@@ -17,7 +17,7 @@ def test_each_signature_has_its_own_table(cli, exported):
     assert bump.startswith("bump: 2 resource variables")
     assert score.startswith("serving_default: 2 resource variables")
     assert "2 of 2" in score
-    assert "'auto' does not merge reads on a CPU" in score
+    assert "a CPU would gain nothing" in score
     assert "__saved_model_init_op" not in out
     assert files(source) == before
 
@@ -40,7 +40,7 @@ def test_json_lists_variables_by_device(cli, tmp_path):
     assert {name: x["variables"] for name, x in near.items()} == {"unplaced": ["w"]}
     assert both["unplaced"]["variables"] == ["b"]
     assert [*both["unplaced"]["skipped"]] == [
-        "read: 'auto' does not merge reads on a CPU, where that is slower"
+        "read: keeping its rounding takes an op, so a CPU would gain nothing"
     ]
     gpu = both["/device:GPU:1"]
     assert gpu["variables"] == ["p", "q"]

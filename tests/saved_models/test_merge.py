@@ -24,7 +24,8 @@ def test_a_session_runs_merged_ops_and_gives_the_same_outputs(exported, merged, 
     assert before.ops["VarHandleOp"] > 1
     assert after.ops["_VarHandlesOp"] == 1
     assert after.ops["VarHandleOp"] == 0
-    assert bool(stored_ops(path)["_ReadVariablesOp"]) == (mode == "all")
+    has_layers = export not in (exports.stateful, exports.tf1)
+    assert bool(stored_ops(path)["_ReadVariablesOp"]) == (has_layers or mode == "all")
     assert ("serving_default" in out and ": identical" in out) == (mode == "all")
     assert "Not tried" not in out
     assert "no longer suits TFLite, ONNX or freezing" in out

@@ -63,11 +63,14 @@ def test_an_explicit_mode_wins_and_strategies_agree_on_the_cautious_one():
 
 def test_other_functions_are_left_alone(stock):
     ours = pair(mirrored())
-    for a, b in (pair(stock), (tf.Variable(1.0), tf.Variable(2.0))):
-        concrete = tf.function((lambda a, b: lambda: a * b)(a, b)).get_concrete_function()
+
+    def product(a, b):
+        return tf.function(lambda: a * b).get_concrete_function()
+
+    for concrete in (product(*pair(stock)), product(tf.Variable(1.0), tf.Variable(2.0))):
         assert type(concrete).__module__.startswith("tensorflow")
         assert executed(concrete)["_VarHandlesOp"] == 0
-    assert executed(tf.function(lambda: ours[0] * ours[1]))["_VarHandlesOp"] == 1
+    assert executed(product(*ours))["_VarHandlesOp"] == 1
 
 
 @pytest.mark.parametrize("framework", [keras, tf_keras], ids=lambda module: module.__name__)
@@ -94,7 +97,7 @@ def test_keras_gives_the_same_bits_on_the_merged_path(stock, framework):
         got, ops = train(mirrored(merge=merge))
         np.testing.assert_equal(got, expected)
         assert all(counts["_VarHandlesOp"] >= 2 for counts in ops)
-        assert all((counts["_ReadVariablesOp"] >= 2) == (merge == "all") for counts in ops)
+        assert all(counts["_ReadVariablesOp"] >= 2 for counts in ops)
 
 
 def test_checkpoints_and_exports_are_tensorflows(stock, tmp_path):
