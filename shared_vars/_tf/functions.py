@@ -21,6 +21,7 @@ from tensorflow.python.framework import ops
 
 from shared_vars._tf import runtime
 from shared_vars._tf.classes import mix_in
+from shared_vars._tf.dispatch import Shortcuts
 
 _BUILDING = threading.RLock()
 
@@ -83,9 +84,7 @@ class Twin:
         captures = fixed_captures(concrete)
         self._explicit = min(captures, default=None)
         self._captures = list(captures.values())
-        self._passed = (
-            [at - min(captures) for at in captures if at not in dropped] if dropped else None
-        )
+        self._passed = [i for i, at in enumerate(captures) if at not in dropped]
 
     def fits(self, inputs: Sequence[Any], captures: Sequence[Any]) -> bool:
         """A caller may swap a function's captures; the twin knows only those it was made for."""
@@ -94,9 +93,8 @@ class Twin:
         )
 
     def __call__(self, inputs: Sequence[Any], captures: Sequence[Any]) -> Any:
-        if self._passed is not None:
-            captures = [*(captures[i] for i in self._passed), *captures[len(self._captures) :]]
-        return self._function.run([*inputs, *captures])
+        passed = [captures[i] for i in self._passed]
+        return self._function.run([*inputs, *passed, *captures[len(self._captures) :]])
 
 
 class _Twinned:
@@ -108,14 +106,9 @@ class _Twinned:
 
     @property
     def captured_inputs(self) -> list[Any]:
-        flat = []
-        for capture in self._captured_inputs:
-            if type(capture) is ops.EagerTensor:  # tf.nest takes ten times as long over these.
-                flat.append(capture)
-            else:
-                value = capture() if callable(capture) else capture
-                flat += tf.nest.flatten(value, expand_composites=True)
-        return flat
+        if set(map(type, self._captured_inputs)) == {ops.EagerTensor}:
+            return list(self._captured_inputs)  # Flattening these would take ten times as long.
+        return super().captured_inputs  # type: ignore[misc]
 
     def _call_flat(self, tensor_inputs: Any, captured_inputs: Any) -> Any:
         if runtime.runs_at_once():
@@ -139,7 +132,7 @@ class _HashedOnce:
         return self._hash
 
 
-class _Hooked:
+class _Hooked(Shortcuts):
     """For a tf.function. The planner is on the class, which is all that a bound method inherits."""
 
     _planner: ClassVar[Planner]
@@ -161,9 +154,11 @@ class _Cache(function_cache.FunctionCache):
     def __init__(self, planner: Planner) -> None:
         super().__init__()
         self._planner = planner
+        self.shortcuts: dict[object, Any] = {}
 
     def add(self, fn: Any, *args: Any, **kwargs: Any) -> None:
         super().add(attach(fn, self._planner), *args, **kwargs)
+        self.shortcuts = {}
 
 
 def is_concrete(fn: Any) -> bool:
@@ -186,7 +181,7 @@ def attach(fn: Any, planner: Planner) -> Any:
         if fn.function_type is not None:
             mix_in(fn.function_type, _HashedOnce)
         return fn
-    fn.__class__ = next(cls for cls in type(fn).__mro__ if not issubclass(cls, _Hooked))
+    fn.__class__ = next(cls for cls in type(fn).__mro__ if not issubclass(cls, Shortcuts))
     mix_in(fn, _hooked(planner))
     fn._function_cache = _Cache(planner)
     fn._function_captures = capture_container.FunctionCaptures()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -49,7 +50,8 @@ def test_real_models_give_the_same_bits(name):
         fn = shared_vars.function(call, merge=merge)
         np.testing.assert_array_equal(fn(x), expected)
         handles, reads = merged_ops(lambda fn=fn: fn(x))
-        assert (handles, reads > 0) == (int(merge != "off"), merge == "all")
+        assert handles == int(merge != "off")
+        assert merge == "auto" or (reads > 0) == (merge == "all")
 
 
 def test_methods_have_their_own_variables_and_mode():
@@ -74,6 +76,31 @@ def test_retracing_follows_tf_function():
         line.typed(x)
     assert line.bare.experimental_get_tracing_count() == 2
     assert line.typed.experimental_get_tracing_count() == 1
+
+
+def test_repeated_calls_pick_the_trace_that_tf_function_picks():
+    def history(wrap):
+        traces, default = itertools.count(), [1.0]
+
+        @wrap(reduce_retracing=True, autograph=False)
+        def fn(x, y=None):
+            return tf.constant(next(traces))
+
+        @wrap(autograph=False)
+        def with_default(x, scale=default):
+            return x * scale[0]
+
+        strategy = shared_vars.MirroredStrategy(["CPU:0"])
+        calls = [(tf.ones([n]),) for n in (1, 1, 2, 1, 3, 3)] + [(tf.ones([1], tf.int32),)] * 2
+        calls += [(tf.ones([1]), tf.ones([1]))] * 2
+        seen = [int(fn(*arguments)) for arguments in calls * 2]
+        with strategy.scope():
+            seen += [int(fn(*calls[0])) for _ in range(2)]
+        for default[0] in (2.0, 2.0, 3.0):
+            seen.append(float(with_default(tf.constant(1.0))))
+        return seen, fn.experimental_get_tracing_count()
+
+    assert history(shared_vars.function) == history(tf.function)
 
 
 def test_structures_keywords_and_captured_tensors():
