@@ -43,10 +43,9 @@ def _requested(arguments: Mapping[str, Any]) -> Traits:
     """The traits that the arguments state or imply. A callable initial value implies none."""
     shape, dtype, value = (arguments.get(key) for key in ("shape", "dtype", "initial_value"))
     if (shape is None or dtype is None) and value is not None and not callable(value):
-        if not (hasattr(value, "shape") and hasattr(value, "dtype")):
-            value = tf.convert_to_tensor(value, dtype)
-        shape = value.shape if shape is None else shape
-        dtype = value.dtype if dtype is None else dtype
+        implied_shape, implied_dtype = _shape_and_dtype(value, dtype)
+        shape = implied_shape if shape is None else shape
+        dtype = implied_dtype if dtype is None else dtype
 
     traits: Traits = {}
     if shape is not None:
@@ -60,6 +59,15 @@ def _requested(arguments: Mapping[str, Any]) -> Traits:
     traits["trainable"] = synchronization != "ON_READ" if trainable is None else bool(trainable)
     traits["aggregation"] = _mode(tf.VariableAggregation, arguments.get("aggregation"), "NONE")
     return traits
+
+
+def _shape_and_dtype(value: Any, dtype: Any) -> tuple[Any, Any]:
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        if all(isinstance(x, (int, float, complex, str, bytes)) for x in tf.nest.flatten(value)):
+            proto = tf.make_tensor_proto(value, dtype)  # It adds no node to a graph.
+            return proto.tensor_shape, proto.dtype
+        value = tf.convert_to_tensor(value, dtype)
+    return value.shape, value.dtype
 
 
 def _mode(kind: Any, value: Any, default: str) -> str:
