@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import platform
 from collections.abc import Sequence
@@ -18,23 +17,13 @@ flags.register_validator(
 )
 
 
-def run_suite(name: str) -> None:
-    import shared_vars
-
-    shared_vars.split_cpu(4)
-    suite = importlib.import_module(f"benchmarks.{name}")
-    print(f"\n## {name}\n\n| Case | Ratio | Quartiles | Medians |\n|---|---|---|---|", flush=True)
-    for row in suite.rows():
-        print(row, flush=True)
-
-
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments: {argv[1:]}. Use --only.")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     for name in _ONLY.value:
-        harness.in_fresh_process(importlib.import_module("benchmarks.__main__").run_suite, name)
+        harness.in_fresh_process(harness.run_suite, name)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import multiprocessing
 import resource
 import statistics
@@ -10,6 +11,8 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
+
+import shared_vars
 
 T = TypeVar("T")
 
@@ -32,6 +35,15 @@ class Row:
             f"| {self.case} | {middle:.2f}x | {low:.2f}-{high:.2f} "
             f"| {top:.5g} / {bottom:.5g} {unit} |"
         )
+
+
+def run_suite(name: str) -> None:
+    """Prints the rows of one module of this package."""
+    shared_vars.split_cpu(4)
+    suite = importlib.import_module(f"benchmarks.{name}")
+    print(f"\n## {name}\n\n| Case | Ratio | Quartiles | Medians |\n|---|---|---|---|", flush=True)
+    for row in suite.rows():
+        print(row, flush=True)
 
 
 def interleave(
