@@ -7,6 +7,7 @@ from shared_vars.devices import split_cpu
 from shared_vars.merging.functions import explain, function
 from shared_vars.merging.graphs import merge_graph
 from shared_vars.multi_worker.strategy import MultiWorkerMirroredStrategy
+from shared_vars.packing import packed
 from shared_vars.replicas import check_replicas
 from shared_vars.saved_models.loading import load
 from shared_vars.sharing.errors import VariableMismatchError
@@ -27,6 +28,7 @@ __all__ = [
     "load",
     "make_fn",
     "merge_graph",
+    "packed",
     "split_cpu",
 ]
 

@@ -1,0 +1,27 @@
+"""The examples, run as a user runs them."""
+
+import re
+
+import pytest
+
+from tests.support import run_python
+
+
+@pytest.mark.parametrize("name", ["train_keras", "train_loop", "towers"])
+def test_digits_are_learnt(name):
+    output = run_python(f"examples/{name}.py")
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 95
+    evidence = "4 shared, 0 unclaimed" if name == "towers" else r"PU:1 +([1-9]\d*) of \d+"
+    assert re.search(evidence, output)
+
+
+def test_wrong_weights():
+    output = run_python("examples/wrong_weights.py", "--backbone=5", "--head=3")
+    assert re.search(r"TensorFlow: +\[15.0, 25.0", output)
+    assert re.search(r"shared_vars: +\[15.0(, 15.0)+\]", output)
+
+
+def test_latency():
+    output = run_python("examples/latency.py", "--layers=5", "--rounds=1")
+    assert "10 of 10" in output
+    assert "Same result: True" in output
