@@ -1,0 +1,136 @@
+"""Long runs, outside CI: `./dev soak`."""
+
+import concurrent.futures
+import ctypes
+import gc
+import pathlib
+import signal
+import sys
+import threading
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import shared_vars
+from tests.support import mirrored, per_replica
+
+pytestmark = [pytest.mark.soak, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+
+def usage():
+    """Resident MiB and threads."""
+    gc.collect()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    lines = pathlib.Path("/proc/self/status").read_text().splitlines()
+    status = dict(line.split(":", 1) for line in lines)
+    return int(status["VmRSS"].split()[0]) / 1024, int(status["Threads"])
+
+
+def assert_flat(name, work, warm_up, repeats, mib):
+    for _ in range(warm_up):
+        work()
+    memory, threads = usage()
+    for _ in range(repeats):
+        work()
+    memory_after, threads_after = usage()
+    print(f"\n{name}: {memory:.0f} to {memory_after:.0f} MiB, {threads} to {threads_after} threads")
+    assert memory_after - memory < mib
+    assert threads_after <= threads
+
+
+def training_step(strategy, width, pack):
+    with strategy.scope():
+        layers = [keras.layers.Dense(size, "tanh") for size in (width, width, 1)]
+        model, optimizer = keras.Sequential([keras.Input((4,)), *layers]), keras.optimizers.Adam()
+        optimizer = shared_vars.packed(optimizer) if pack else optimizer
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(tf.ones([1, 4])) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+    return tf.function(lambda: strategy.run(step), autograph=False)
+
+
+@pytest.mark.parametrize("pack", [False, True], ids=["plain", "packed"])
+def test_ten_thousand_steps(pack):
+    # TensorFlow keeps about half a KiB for every collective that it has run, under any strategy.
+    assert_flat("10,000 steps", training_step(mirrored(), 64, pack), 500, 10_000, mib=10)
+
+
+def test_two_hundred_models():
+    # Each holds 24 MiB of weights and slots, so keeping even one model in twenty would fail.
+    def build_and_drop():
+        training_step(mirrored(), 1024, pack=True)()
+        gc.collect()
+
+    assert_flat("200 models and strategies", build_and_drop, 10, 200, mib=200)
+
+
+@pytest.mark.parametrize("merge", ["auto", "all"])
+def test_eight_threads_read_while_one_assigns(merge):
+    variables = [tf.Variable(tf.zeros([64])) for _ in range(16)]
+    read = shared_vars.function(lambda: tf.stack(variables), merge=merge)
+    done = threading.Event()
+
+    def reader():
+        seen = [read().numpy() for _ in range(2000)]
+        np.testing.assert_array_equal(np.ptp(seen, axis=2), 0)  # No value is torn.
+        assert (np.diff(seen, axis=0) >= 0).all()  # None goes back in time.
+        return len(np.unique(seen))
+
+    def writer():
+        count = 0
+        while not done.is_set():
+            count += 1
+            for variable in variables:
+                variable.assign(tf.fill([64], float(count)))
+        return count
+
+    with concurrent.futures.ThreadPoolExecutor(9) as pool:
+        written = pool.submit(writer)
+        try:
+            versions = [future.result() for future in [pool.submit(reader) for _ in range(8)]]
+        finally:
+            done.set()
+    assert min(versions) > 1
+    np.testing.assert_array_equal(read(), written.result())
+
+
+@pytest.mark.parametrize("replica", range(4))
+def test_failures_and_interrupts_in_any_replica(replica):
+    strategy = mirrored(4)
+
+    def step(x, fault=None):
+        context = tf.distribute.get_replica_context()
+        total = context.all_reduce("SUM", tf.ones([]))
+        if context._replica_id == replica:
+            # The product makes this replica late, so the others are already waiting for it.
+            late = tf.reduce_sum(tf.random.uniform([300, 300]) @ tf.zeros([300, 300]))
+            x = tf.debugging.check_numerics(x + total * 0 + late, "bad batch")
+            if fault:
+                fault()
+        return context.all_reduce("SUM", x * total)
+
+    def control_c():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.02)
+
+    traced, one = tf.function(step), tf.constant(1.0)
+
+    def fail_and_recover():
+        for error, fn, args in [
+            (ZeroDivisionError, step, (one, lambda: 1 / 0)),
+            (KeyboardInterrupt, step, (one, control_c)),
+            (tf.errors.InvalidArgumentError, traced, (tf.constant(np.nan),)),
+        ]:
+            with pytest.raises(error):
+                strategy.run(fn, args)
+            for healthy in (step, traced):
+                assert per_replica(strategy, strategy.run(healthy, (one,))) == [16.0] * 4
+
+    assert_flat("150 failures", fail_and_recover, 3, 50, mib=20)
