@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cProfile
 import functools
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -62,6 +63,13 @@ def python_peak(call: Callable[[], Any]) -> float:
         tracemalloc.stop()
 
 
+def python_calls(call: Callable[[], Any]) -> float:
+    """A count of work, which neither caches nor the garbage collector affect."""
+    with cProfile.Profile() as profile:
+        call()
+    return sum(entry.callcount for entry in profile.getstats()) / 1000
+
+
 def rows() -> Iterator[Row]:
     for name, prepare in [
         ("Matching", matching),
@@ -73,3 +81,5 @@ def rows() -> Iterator[Row]:
         yield Row(f"{name}: time", large, small)
         small, large = ([python_peak(call) for _ in range(2)] for call in calls.values())
         yield Row(f"{name}: peak of Python's heap", large, small, "MiB")
+        small, large = ([python_calls(call) for _ in range(2)] for call in calls.values())
+        yield Row(f"{name}: Python calls", large, small, "thousand")

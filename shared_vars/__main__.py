@@ -40,7 +40,7 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
             "--merge",
             choices=("auto", "all"),
             default="auto",
-            help="auto (the default) merges handles, and reads off the CPU; all merges reads too",
+            help="auto (the default) merges what pays on each device; all applies every rewrite",
         )
         subparser.add_argument(
             "--device_type",

@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import shared_vars
-from tests.support import mirrored, per_replica
+from tests.support import cpus, mirrored, per_replica
 
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
@@ -30,7 +30,8 @@ def usage():
     return int(status["VmRSS"].split()[0]) / 1024, int(status["Threads"])
 
 
-def assert_flat(name, work, warm_up, repeats, mib):
+def growth(name, work, warm_up, repeats):
+    """The MiB that each repeat leaves behind. It must leave no thread."""
     for _ in range(warm_up):
         work()
     memory, threads = usage()
@@ -38,8 +39,8 @@ def assert_flat(name, work, warm_up, repeats, mib):
         work()
     memory_after, threads_after = usage()
     print(f"\n{name}: {memory:.0f} to {memory_after:.0f} MiB, {threads} to {threads_after} threads")
-    assert memory_after - memory < mib
-    assert threads_after <= threads
+    assert threads_after <= threads + 2  # TensorFlow's pools start their threads on demand.
+    return (memory_after - memory) / repeats
 
 
 def training_step(strategy, width, pack):
@@ -56,19 +57,29 @@ def training_step(strategy, width, pack):
     return tf.function(lambda: strategy.run(step), autograph=False)
 
 
-@pytest.mark.parametrize("pack", [False, True], ids=["plain", "packed"])
-def test_ten_thousand_steps(pack):
-    # TensorFlow keeps about half a KiB for every collective that it has run, under any strategy.
-    assert_flat("10,000 steps", training_step(mirrored(), 64, pack), 500, 10_000, mib=10)
+@pytest.fixture(scope="module")
+def stock():
+    return tf.distribute.MirroredStrategy(cpus())
 
 
-def test_two_hundred_models():
-    # Each holds 24 MiB of weights and slots, so keeping even one model in twenty would fail.
-    def build_and_drop():
-        training_step(mirrored(), 1024, pack=True)()
+def test_ten_thousand_steps(stock):
+    """TensorFlow keeps a record of every collective that it has run. We must add nothing to it."""
+    theirs = growth("10,000 steps, stock", training_step(stock, 64, False), 500, 10_000)
+    for pack in (False, True):
+        ours = growth(f"10,000 steps, {pack=}", training_step(mirrored(), 64, pack), 500, 10_000)
+        assert ours < max(1.25 * theirs, 1 / 1024)
+
+
+def test_two_hundred_models(stock):
+    """TensorFlow keeps a little of every function. Each model holds 24 MiB of weights and slots."""
+
+    def build_and_drop(strategy, pack):
+        training_step(strategy, 1024, pack)()
         gc.collect()
 
-    assert_flat("200 models and strategies", build_and_drop, 10, 200, mib=200)
+    theirs = growth("40 models, stock", lambda: build_and_drop(stock, False), 10, 40)
+    ours = growth("200 models and strategies", lambda: build_and_drop(mirrored(), True), 10, 200)
+    assert ours < 1.25 * theirs
 
 
 @pytest.mark.parametrize("merge", ["auto", "all"])
@@ -133,4 +144,4 @@ def test_failures_and_interrupts_in_any_replica(replica):
             for healthy in (step, traced):
                 assert per_replica(strategy, strategy.run(healthy, (one,))) == [16.0] * 4
 
-    assert_flat("150 failures", fail_and_recover, 3, 50, mib=20)
+    assert growth("150 failures", fail_and_recover, 3, 50) < 0.4

@@ -46,7 +46,8 @@ class Shortcuts:
 
 def _call_type(args: Sequence[Any]) -> Hashable | None:
     """All that the choice of a trace depends on, or None if it may depend on more."""
-    if trace.enabled or not runtime.runs_at_once():
+    profiling = trace.enabled() if callable(trace.enabled) else trace.enabled
+    if profiling or not runtime.runs_at_once():
         return None
     types = []
     for value in args:

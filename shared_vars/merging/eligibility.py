@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -88,11 +88,13 @@ class Eligibility:
             return "it is ordered after another read"
         return None
 
-    def of_merged_read(self, scope: Scope, read: NodeDef, variable: Variable) -> str | None:
-        """For putting a read that may move into a merged op."""
+    def of_merged_read(
+        self, scope: Scope, reads: Sequence[NodeDef], variable: Variable
+    ) -> str | None:
+        """For putting a read that may move, or several that are now one, into a merged op."""
         device_type = self.places[variable].device_type
         cautious = device_type == "CPU" and self.options.merge != "all"
-        if cautious and rounding.read_may_be_summed(scope.body, read):
+        if cautious and len(reads) == 1 and rounding.read_may_be_summed(scope.body, reads[0]):
             return "keeping its rounding takes an op, so a CPU would gain nothing"
         if variable.size is None:
             return "its size is not known"

@@ -49,10 +49,10 @@ def _rewrite_group(
     # Each unit is the reads that one fetch of a variable's value will serve.
     units: list[tuple[Variable, list[NodeDef]]] = []
     for variable, reads in group.items():
-        shared = _to_share(scope, variable, reads, rules)
+        shared = _to_share(scope, reads, nested=scope is not rules.flow.top)
         units += [(variable, list(shared.values()))] if shared else []
         units += [(variable, [read]) for read in reads if read.name not in shared]
-    reasons = [rules.of_merged_read(scope, reads[0], variable) for variable, reads in units]
+    reasons = [rules.of_merged_read(scope, reads, variable) for variable, reads in units]
     members = [unit for unit, reason in zip(units, reasons) if reason is None]
 
     merged = None
@@ -80,23 +80,12 @@ def _rewrite_group(
             yield Entry("read", read.name, device, into, at > 0, reason, needs(read.name))
 
 
-def _to_share(
-    scope: Scope, variable: Variable, reads: Sequence[NodeDef], rules: Eligibility
-) -> dict[str, NodeDef]:
-    """The reads of a variable that become one. In "auto", only to save sending it twice."""
+def _to_share(scope: Scope, reads: Sequence[NodeDef], *, nested: bool) -> dict[str, NodeDef]:
+    """Of the reads of one variable, those that become one."""
     if len(reads) == 1:
         return {}
-    nested = scope is not rules.flow.top
-    safe = {
-        r.name: r for r in reads if not rounding.read_may_be_in_long_sum(scope, r, nested=nested)
-    }
-    destinations = collections.Counter(_destination(scope, variable, r) for r in safe.values())
-    home = placement.parsed(variable.device)
-    saves_a_transfer = any(
-        count > 1 and home.make_merged_spec(placement.parsed(device)) != home
-        for device, count in destinations.items()
-    )
-    return safe if saves_a_transfer or (len(safe) > 1 and rules.options.merge == "all") else {}
+    safe = [r for r in reads if not rounding.read_may_be_in_long_sum(scope, r, nested=nested)]
+    return {read.name: read for read in safe} if len(safe) > 1 else {}
 
 
 def _destination(scope: Scope, variable: Variable, read: NodeDef) -> str:

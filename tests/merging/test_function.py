@@ -103,6 +103,13 @@ def test_repeated_calls_pick_the_trace_that_tf_function_picks():
     assert history(shared_vars.function) == history(tf.function)
 
 
+def test_a_repeated_call_skips_the_search_for_its_trace(monkeypatch):
+    line, x = Line(), tf.constant(1.0)
+    line.bare(x)
+    monkeypatch.setattr(line.bare._function_cache, "lookup", None)
+    assert float(line.bare(x)) == 3.0
+
+
 def test_structures_keywords_and_captured_tensors():
     line, table = Line(), tf.range(1000.0)
 
