@@ -31,7 +31,8 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
 
 @every_page
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    prose = "".join(page.read_text().split("```")[::2])
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
