@@ -46,6 +46,12 @@ class StrategyMixin:
         distribute.wrap_replicas(self.extended, self._sharing.run)
         functions.merge_plain_functions(_mode_for)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        collectives.reserve_group_keys_for_copy(self, memo)
+        copied = super().__deepcopy__(memo)  # type: ignore[misc]
+        collectives.draw_keys_in_graph(copied.extended)
+        return copied
+
     @property
     def merge(self) -> Mode:
         """The merge mode of functions that use this strategy's variables."""

@@ -36,8 +36,18 @@ _SOLO_KEYS = range(3 << 29, (1 << 31) - 1)
 
 def reserve_group_keys(strategy: Any) -> None:
     """Call before the strategy's own `__init__`."""
-    across_workers = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
-    strategy._collective_key_base = next(_group_bases[across_workers])
+    strategy._collective_key_base = _new_base(strategy)
+
+
+def reserve_group_keys_for_copy(strategy: Any, memo: dict[int, Any]) -> None:
+    """Call before `copy.deepcopy`, under which all copies would use the same keys."""
+    keys = getattr(strategy.extended, "_collective_keys", None)
+    if keys is not None and tf.compat.v1.executing_eagerly_outside_functions():
+        memo[id(keys)] = type(keys)(group_key_start=1 + _new_base(strategy))
+
+
+def _new_base(strategy: Any) -> int:
+    return next(_group_bases[isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)])
 
 
 def draw_keys_in_graph(extended: Any) -> None:

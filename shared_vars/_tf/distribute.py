@@ -26,7 +26,7 @@ def wrap_replicas(extended: Any, run_scope: RunScope) -> None:
     """
     mix_in(extended, _WrappedReplicas)
     extended._run_scope = run_scope
-    extended._traced_runs = weakref.WeakKeyDictionary()
+    extended._traced_runs = _TracedRuns()
 
 
 def owner(handle: Any) -> Any:
@@ -35,11 +35,18 @@ def owner(handle: Any) -> Any:
     return getattr(variable, "_distribute_strategy", None)
 
 
+class _TracedRuns(weakref.WeakKeyDictionary[Any, Any]):
+    """From a tf.function given to `run`, to the one that runs it in every replica."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _TracedRuns:
+        return _TracedRuns()  # A copied strategy traces its own.
+
+
 class _WrappedReplicas:
     """For a StrategyExtended."""
 
     _run_scope: RunScope
-    _traced_runs: weakref.WeakKeyDictionary[Any, Any]
+    _traced_runs: _TracedRuns
     worker_devices: tuple[str, ...]
 
     def _call_for_each_replica(self, fn: Any, args: Any, kwargs: Any) -> Any:

@@ -144,10 +144,24 @@ class _Hooked(Shortcuts):
     def _clone(self, python_function: Any) -> Any:
         return attach(super()._clone(python_function), self._planner)  # type: ignore[misc]
 
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        # Pickle finds a class by its name, and this object's class is made at run time.
+        return _blank, (_unhooked(self), self._planner), self.__getstate__()
+
 
 @functools.cache
 def _hooked(planner: Planner) -> type:
     return type("Hooked", (_Hooked,), {"_planner": planner})
+
+
+def _unhooked(fn: Any) -> type:
+    return next(cls for cls in type(fn).__mro__ if not issubclass(cls, Shortcuts))
+
+
+def _blank(cls: type, planner: Planner) -> Any:
+    fn: Any = object.__new__(cls)
+    mix_in(fn, _hooked(planner))
+    return fn
 
 
 class _Cache(function_cache.FunctionCache):
@@ -181,7 +195,7 @@ def attach(fn: Any, planner: Planner) -> Any:
         if fn.function_type is not None:
             mix_in(fn.function_type, _HashedOnce)
         return fn
-    fn.__class__ = next(cls for cls in type(fn).__mro__ if not issubclass(cls, Shortcuts))
+    fn.__class__ = _unhooked(fn)
     mix_in(fn, _hooked(planner))
     fn._function_cache = _Cache(planner)
     fn._function_captures = capture_container.FunctionCaptures()

@@ -29,6 +29,10 @@ class PackedOptimizer:
         # Keras writes this class's name into files, which must open without this package.
         return self.plain_class
 
+    def __reduce__(self) -> Any:
+        # A pickle, like a file, holds the plain optimizer.
+        return _sharing_state(self, self.plain_class).__reduce__()
+
     @tf.autograph.experimental.do_not_convert
     def build(self, *args: Any, **kwargs: Any) -> None:
         """Builds the plain optimizer's variables."""
@@ -86,7 +90,11 @@ def _check_supported(optimizer: Any) -> None:
 
 
 def _handle(optimizer: Any, packs: bool) -> Any:
-    handle: Any = object.__new__(_packed_class(optimizer.__class__, packs))
+    return _sharing_state(optimizer, _packed_class(optimizer.__class__, packs))
+
+
+def _sharing_state(optimizer: Any, cls: type) -> Any:
+    handle: Any = object.__new__(cls)
     object.__setattr__(handle, "__dict__", vars(optimizer))
     return handle
 

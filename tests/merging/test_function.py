@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import pickle
 import weakref
 
 import numpy as np
@@ -292,3 +293,10 @@ def test_bad_arguments():
         shared_vars.function("all")
     with pytest.raises(TypeError, match="already traced"):
         shared_vars.function(tf.function(lambda: 1).get_concrete_function(), jit_compile=True)
+
+
+def test_a_pickled_function_keeps_its_mode():
+    line, x = Line(), tf.constant(3.0)
+    restored = pickle.loads(pickle.dumps(shared_vars.function(Line.plain, merge="all")))
+    assert restored(line, x) == 7.0
+    assert executed(lambda: restored(line, x))["_ReadVariablesOp"] == 1

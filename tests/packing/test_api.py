@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import keras
@@ -121,3 +122,11 @@ def test_nothing_keeps_a_packed_optimizer_alive():
     del optimizer
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+def test_a_pickle_holds_the_plain_optimizer():
+    pickled = pickle.dumps(Run(lambda: keras.optimizers.Adam(0.25)).train(1).optimizer)
+    restored = pickle.loads(pickled)
+    assert b"shared_vars" not in pickled
+    assert type(restored) is keras.optimizers.Adam
+    assert float(restored.learning_rate) == 0.25

@@ -1,5 +1,7 @@
 """Traced reductions in conds, loops and threads, and after failures."""
 
+import copy
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -161,6 +163,20 @@ def test_strategies_in_one_process_do_not_collide():
         count = strategy.num_replicas_in_sync
         for fn in (step, tf.function(step)):
             assert per_replica(strategy, strategy.run(fn)) == [[count] * size] * count
+
+
+def test_copies_of_a_used_strategy_reduce_in_conds_and_do_not_collide():
+    original, reduction = mirrored(merge="all"), tf.function(REDUCTIONS["dense"])
+    original.run(reduction, (tf.ones([1]),))
+    for size, strategy in enumerate(
+        [copy.deepcopy(original), copy.deepcopy(original), original], 2
+    ):
+        x = tf.ones([size])
+        step = functools.partial(strategy.run, reduction, (x,))
+        guarded = tf.function(lambda x, step=step: tf.cond(x[0] > 0, step, step))
+        for result in (strategy.run(REDUCTIONS["dense"], (x,)), guarded(x)):
+            assert per_replica(strategy, result) == [[3.0] * size] * 2
+        assert strategy.merge == "all"
 
 
 def test_gather_outside_a_function():
