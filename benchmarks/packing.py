@@ -12,7 +12,6 @@ import tensorflow as tf
 
 import shared_vars
 from benchmarks import harness, models
-from shared_vars.packing import packed
 
 Step = Callable[[], object]
 
@@ -30,8 +29,7 @@ def rows() -> Iterator[harness.Row]:
 
 
 def _on_four_cpus(fn: Callable[..., Any], *args: Any) -> Any:
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+    shared_vars.split_cpu(4)
     return fn(*args)
 
 
@@ -40,7 +38,7 @@ def _devices(count: int) -> list[str]:
 
 
 def _adam(pack: bool) -> Any:
-    return packed(keras.optimizers.Adam()) if pack else keras.optimizers.Adam()
+    return shared_vars.packed(keras.optimizers.Adam()) if pack else keras.optimizers.Adam()
 
 
 def _start(
