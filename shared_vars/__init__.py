@@ -1,40 +1,60 @@
-"""Shared variables, a mirrored strategy and a merged read path for TensorFlow."""
+"""Shared variables, a mirrored strategy and a merged read path for TensorFlow.
+
+Each name loads on first use. So Keras and Sonnet are imported only by those who need them, and the
+command line can quiet TensorFlow before it starts.
+"""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING
 
-from shared_vars.devices import split_cpu
-from shared_vars.merging.functions import explain, function
-from shared_vars.merging.graphs import merge_graph
-from shared_vars.multi_worker.strategy import MultiWorkerMirroredStrategy
-from shared_vars.packing import packed
-from shared_vars.replicas import check_replicas
-from shared_vars.saved_models.loading import load
-from shared_vars.sharing.errors import VariableMismatchError
-from shared_vars.sharing.names import canonicalize_name
-from shared_vars.sharing.store import VariableStore, make_fn
-from shared_vars.strategy import MirroredStrategy, StrategyMixin
+_HOMES = {
+    "MirroredStrategy": "strategy",
+    "MultiWorkerMirroredStrategy": "multi_worker.strategy",
+    "StrategyMixin": "strategy",
+    "VariableMismatchError": "sharing.errors",
+    "VariableStore": "sharing.store",
+    "canonicalize_name": "sharing.names",
+    "check_replicas": "replicas",
+    "explain": "merging.functions",
+    "function": "merging.functions",
+    "load": "saved_models.loading",
+    "make_fn": "sharing.store",
+    "merge_graph": "merging.graphs",
+    "packed": "packing",
+    "split_cpu": "devices",
+}
 
-__all__ = [
-    "MirroredStrategy",
-    "MultiWorkerMirroredStrategy",
-    "StrategyMixin",
-    "VariableMismatchError",
-    "VariableStore",
-    "canonicalize_name",
-    "check_replicas",
-    "explain",
-    "function",
-    "load",
-    "make_fn",
-    "merge_graph",
-    "packed",
-    "split_cpu",
-]
+if TYPE_CHECKING:
+    from shared_vars import callbacks as callbacks
+    from shared_vars import sonnet as sonnet
+    from shared_vars.devices import split_cpu as split_cpu
+    from shared_vars.merging.functions import explain as explain
+    from shared_vars.merging.functions import function as function
+    from shared_vars.merging.graphs import merge_graph as merge_graph
+    from shared_vars.multi_worker.strategy import (
+        MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy,
+    )
+    from shared_vars.packing import packed as packed
+    from shared_vars.replicas import check_replicas as check_replicas
+    from shared_vars.saved_models.loading import load as load
+    from shared_vars.sharing.errors import VariableMismatchError as VariableMismatchError
+    from shared_vars.sharing.names import canonicalize_name as canonicalize_name
+    from shared_vars.sharing.store import VariableStore as VariableStore
+    from shared_vars.sharing.store import make_fn as make_fn
+    from shared_vars.strategy import MirroredStrategy as MirroredStrategy
+    from shared_vars.strategy import StrategyMixin as StrategyMixin
+else:
+    __all__ = list(_HOMES)
 
+    def __getattr__(name: str) -> object:
+        if name in ("callbacks", "sonnet"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"{__name__}.{_HOMES[name]}"), name
+        )
+        return value
 
-def __getattr__(name: str) -> ModuleType:
-    # These import Keras and Sonnet, so they load on first use.
-    if name in ("callbacks", "sonnet"):
-        return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import tensorflow as tf
 from absl import logging
 from absl.flags import argparse_flags
 
-from shared_vars.saved_models import commands
 from shared_vars.saved_models.errors import SavedModelError
 
 _MODEL = "a SavedModel's directory, its saved_model.pb, or a folder with one numbered version"
@@ -63,6 +62,8 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
 
 def main(args: argparse.Namespace) -> int:
     """Runs a parsed command and returns its exit status."""
+    from shared_vars.saved_models import commands  # It imports TensorFlow.
+
     settings = {"mode": args.merge, "device_type": args.device_type}
     try:
         if args.command == "merge":
@@ -79,11 +80,9 @@ def run() -> None:
     """The entry point of the installed script."""
     # Not under absl's app.run, which has TensorFlow start the GPU driver even to report a typo.
     args = parse_flags(sys.argv)
-    # TensorFlow's loaders warn of their own deprecation, which a user here cannot act on.
-    logging.set_verbosity(logging.ERROR)
-    tf.get_logger().setLevel("ERROR")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding removes partial output.
     try:
+        _start_tensorflow()
         status = main(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -93,6 +92,28 @@ def run() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     sys.exit(status)
+
+
+def _start_tensorflow() -> None:
+    """Keeps TensorFlow's log from burying our output, unless the user has asked to see it."""
+    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
+    with _without_stderr() if quiet else contextlib.nullcontext():
+        import tensorflow as tf  # It logs some lines before it reads the level.
+
+    # Its loaders warn of their own deprecation, which a user here cannot act on.
+    logging.set_verbosity(logging.ERROR)
+    tf.get_logger().setLevel("ERROR")
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Drops what C++ code writes to stderr in the block."""
+    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 if __name__ == "__main__":

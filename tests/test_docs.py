@@ -1,5 +1,6 @@
 """Every example in the docs and docstrings runs, and every link leads somewhere."""
 
+import ast
 import doctest
 import importlib
 import pkgutil
@@ -39,6 +40,13 @@ def test_links(page):
 def test_the_reference_covers_every_public_name():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in shared_vars.__all__ if f"`{name}" not in reference] == []
+
+
+def test_type_checkers_see_every_public_name():
+    source = ast.parse((ROOT / "shared_vars" / "__init__.py").read_text())
+    declared = {node.asname for node in ast.walk(source) if isinstance(node, ast.alias)} - {None}
+    assert declared == {*shared_vars.__all__, "callbacks", "sonnet"}
+    assert set(shared_vars.__all__) <= set(dir(shared_vars))
 
 
 def test_docstring_examples():

@@ -30,8 +30,8 @@ for path in sys.argv[1:]:
 
 def start(*args):
     command = [sys.executable, "-m", "shared_vars", *map(str, args)]
-    quiet = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
-    return subprocess.Popen(command, cwd=ROOT, env=quiet, stderr=subprocess.PIPE, text=True)
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    return subprocess.Popen(command, cwd=ROOT, env=plain, stderr=subprocess.PIPE, text=True)
 
 
 def test_plain_tensorflow_opens_the_result(exported, merged, tmp_path):
@@ -49,6 +49,17 @@ def test_bad_input_is_one_line_and_a_failure(tmp_path):
         errors = process.communicate()[1]
     assert process.returncode == 1
     assert errors == f"shared-vars: {tmp_path}/absent does not exist.\n"
+
+
+def test_a_failure_after_tensorflow_has_run_is_one_line(copied, tmp_path):
+    source = copied(exports.line)
+    data = source / "variables/variables.data-00000-of-00001"
+    data.write_bytes(bytes(data.stat().st_size))
+    with start("merge", source, tmp_path / "dst") as process:
+        (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == 1
+    assert line.startswith("shared-vars: ")
+    assert "checksum" in line.lower()
 
 
 @pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM])

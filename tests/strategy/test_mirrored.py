@@ -224,6 +224,7 @@ import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function import transform
 before = set(sys.modules)
 import shared_vars
+from shared_vars import *
 print(sorted({"keras", "tf_keras", "sonnet"} & (set(sys.modules) - before)))
 print(transform.CONCRETE_FUNCTION_CALLBACKS, transform.FUNC_GRAPH_TRANSFORMS)
 print(len(shared_vars.split_cpu(3)), len(tf.config.list_logical_devices("CPU")))
