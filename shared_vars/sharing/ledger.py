@@ -44,11 +44,38 @@ class Family:
 
     def __init__(self) -> None:
         self.everyone = Branch()
-        self.by_path: dict[str, Branch] = {}
+        self._words: list[list[str]] = []  # Of each record's path.
+        self._known: set[tuple[int, str]] = set()
+        # For each choice of places that a request has needed: the records by their words there.
+        self._groups: dict[tuple[int, ...], dict[tuple[str, ...], Branch]] = {}
 
     def add(self, record: Record, path: str) -> None:
+        words = names.words(path)
         self.everyone.add(record)
-        self.by_path.setdefault(path, Branch()).add(record)
+        self._words.append(words)
+        self._known.update(enumerate(words))
+        for places in self._groups:
+            self._group(places, record, words)
+
+    def known_words(self, path: str) -> dict[int, str]:
+        """The words of `path` that some record has in the same place.
+
+        Any other word holds a counter that has run on since the first device, and says nothing.
+        """
+        return dict(word for word in enumerate(names.words(path)) if word in self._known)
+
+    def having(self, known: dict[int, str]) -> Branch | None:
+        """The records that have all of these words."""
+        places = tuple(known)
+        if places not in self._groups:
+            self._groups[places] = {}
+            for record, words in zip(self.everyone.records, self._words):
+                self._group(places, record, words)
+        return self._groups[places].get(tuple(known.values()))
+
+    def _group(self, places: tuple[int, ...], record: Record, words: list[str]) -> None:
+        key = tuple(words[place] for place in places)
+        self._groups[places].setdefault(key, Branch()).add(record)
 
 
 class Ledger:

@@ -28,8 +28,9 @@ class Claims:
             if found is None:
                 raise refuse.unknown()
             family, path = found
-            record, evidence = self._choose(family, path, request, refuse)
-            self._check_consistency(family, path, record, request, refuse)
+            known = family.known_words(path)
+            record, evidence = self._choose(family, path, known, request, refuse)
+            self._check_consistency(family, known, record, request, refuse)
             for trait, value in request.traits.items():
                 # Creators between ours and the variable may change what was asked for.
                 if value not in (record.request.traits.get(trait), record.traits.get(trait, value)):
@@ -43,18 +44,27 @@ class Claims:
             return record.variable
 
     def _choose(
-        self, family: Family, path: str, request: Request, refuse: errors.Refusal
+        self,
+        family: Family,
+        path: str,
+        known: dict[int, str],
+        request: Request,
+        refuse: errors.Refusal,
     ) -> tuple[Record, str]:
-        """Weighs the exact path against the site; creation order breaks a tie."""
+        """Weighs the path against the site; creation order breaks a tie."""
         by_site = self._nearest(family.everyone, request.site)
         if by_site is None:
             raise refuse.exhausted(family.everyone.records)
-        by_path = self._nearest(family.by_path.get(path), request.site)
+        named = family.having(known)
+        by_path = self._nearest(named, request.site)
         if by_path is not None and by_path[2] < by_site[2]:
             raise refuse.ambiguous(by_path[0], by_site[0])
         record, peers, _ = by_path or by_site
-        evidence = "order" if len(peers.records) > 1 else "path" if by_path else "site"
-        return record, evidence
+        if len(peers.records) > 1:
+            return record, "order"
+        exact = len(known) == len(names.words(path))
+        narrowed = named is not None and len(named.records) < len(family.everyone.records)
+        return record, "path" if by_path and (exact or narrowed) else "site"
 
     def _nearest(
         self, branch: Branch | None, site: sites.Site
@@ -77,13 +87,19 @@ class Claims:
         return records[cursor] if cursor < len(records) else None
 
     def _check_consistency(
-        self, family: Family, path: str, record: Record, request: Request, refuse: errors.Refusal
+        self,
+        family: Family,
+        known: dict[int, str],
+        record: Record,
+        request: Request,
+        refuse: errors.Refusal,
     ) -> None:
         """Refuses a leftover: a record that fits no better than one this device already has."""
 
         def fit(candidate: Record) -> tuple[bool, int]:
+            words = names.words(candidate.request.path)
             return (
-                path in names.suffixes(candidate.request.path),
+                all(words[place] == word for place, word in known.items()),
                 sites.common_run(candidate.request.site, request.site),
             )
 

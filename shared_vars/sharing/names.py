@@ -6,6 +6,7 @@ import re
 
 _FINAL_COUNTER = re.compile(r"_[0-9]+(?=/|\Z)")
 _ANY_COUNTER = re.compile(r"_[0-9]+(?=[_/]|\Z)")
+_BETWEEN_WORDS = re.compile(r"/|_(?![0-9]+(?:[_/]|\Z))")
 _REPLICA_SCOPE = re.compile(r"replica_[0-9]+")
 
 
@@ -27,6 +28,11 @@ def canonicalize_name(name: str | None) -> str:
 def without_counters(path: str) -> str:
     """Also removes counters inside a component, as in Keras's `dense_6_kernel_momentum`."""
     return _ANY_COUNTER.sub("", path)
+
+
+def words(path: str) -> list[str]:
+    """Each word with its counters, last first: `m`, `slot_7` and `enc_1` for `enc_1/slot_7_m`."""
+    return _BETWEEN_WORDS.split(path)[::-1]
 
 
 def variable_path(scope: str, name: str | None) -> str:

@@ -69,6 +69,19 @@ def test_running_counters_are_ignored(pattern):
     assert got == [[0.0, 1.0, 2.0, 3.0]] * 3
 
 
+@pytest.mark.parametrize(
+    "pattern", ["enc{}/slot_{}_m", "tower_{1}/w{0}", "adam/enc{}_dense_{}_kernel_momentum"]
+)
+def test_a_fixed_number_counts_beside_a_running_counter(pattern):
+    counter, numbers = itertools.count(95), ["", "_1", "_12"]
+    orders = [order for size in (3, 1) for order in itertools.permutations(range(3), size)]
+    got = towers(
+        lambda d: [value(i, pattern.format(numbers[i], next(counter))) for i in orders[d]],
+        len(orders),
+    )
+    assert got == [list(order) for order in orders]
+
+
 def test_unnamed_variables_follow_their_lines_in_any_order():
     def first():
         return float(tf.Variable(1.0).numpy())
@@ -115,9 +128,10 @@ def test_path_against_site_is_refused():
         towers(build)
 
 
-def test_counters_that_overlap_by_chance_are_refused():
-    with pytest.raises(VariableMismatchError, match="only 'w_1' is left"):
-        towers(lambda device: [value(0.0, f"w_{device + i}") for i in (1, 2, 3)])
+@pytest.mark.parametrize("scope", ["", "tower_{}/"])
+def test_counters_that_overlap_by_chance_are_refused(scope):
+    with pytest.raises(VariableMismatchError, match=f"only '{scope.format(0)}w_1' is left"):
+        towers(lambda d: [value(0.0, f"{scope.format(d)}w_{d + i}") for i in (1, 2, 3)])
 
 
 def test_a_longer_loop_does_not_take_a_variable_from_another_line():
