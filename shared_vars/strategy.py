@@ -41,7 +41,7 @@ class StrategyMixin:
         self._sharing = _Sharing()
         collectives.reserve_group_keys(self)
         super().__init__(*args, **kwargs)
-        collectives.draw_keys_in_graph(self.extended)
+        collectives.set_up(self.extended)
         reductions.guard_sums(self.extended)
         distribute.wrap_replicas(self.extended, self._sharing.run)
         functions.merge_plain_functions(_mode_for)
@@ -49,7 +49,7 @@ class StrategyMixin:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         collectives.reserve_group_keys_for_copy(self, memo)
         copied = super().__deepcopy__(memo)  # type: ignore[misc]
-        collectives.draw_keys_in_graph(copied.extended)
+        collectives.set_up(copied.extended)
         return copied
 
     @property

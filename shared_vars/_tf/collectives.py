@@ -14,11 +14,12 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import cross_device_ops, device_util
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
 from shared_vars._tf.classes import mix_in
@@ -50,7 +51,7 @@ def _new_base(strategy: Any) -> int:
     return next(_group_bases[isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)])
 
 
-def draw_keys_in_graph(extended: Any) -> None:
+def set_up(extended: Any) -> None:
     """Call after the strategy's own `__init__`."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return  # TF1 graphs use static keys.
@@ -63,6 +64,7 @@ def draw_keys_in_graph(extended: Any) -> None:
 
     for ops in vars(extended).values():
         if isinstance(ops, cross_device_ops.CollectiveAllReduce):
+            _form_local_group(ops)
             mix_in(ops, _JointLaunches)
             ops._tracing = threading.local()
             for launcher in ops._launchers:
@@ -71,6 +73,28 @@ def draw_keys_in_graph(extended: Any) -> None:
                 launcher._tracing = ops._tracing
                 launcher._joint = counter(group, _JOINT_KEYS, device)
                 launcher._solo = counter((group, device), _SOLO_KEYS, device)
+
+
+def _form_local_group(ops: Any) -> None:
+    """Runs a group's first collective, so that no step has to.
+
+    If a replica fails while the others wait for their group to form, TensorFlow aborts every
+    collective in the process for good. Once the group has formed, only that step fails.
+    """
+    if not 1 < len(ops._launchers) == ops._group_size:
+        return
+    ring = tf.distribute.experimental.CommunicationOptions(implementation="RING")  # Not NCCL.
+    zeros = []
+    for launcher in ops._launchers:  # A device that cannot start fails here, before any waits.
+        with tf.init_scope(), tf.device(launcher._device):
+            zeros.append(tf.zeros([]))
+
+    def join(launcher: Any, zero: tf.Tensor) -> None:
+        with context.eager_mode():
+            launcher.all_reduce(zero, options=ring)
+
+    with ThreadPoolExecutor(ops._group_size) as pool:
+        list(pool.map(join, ops._launchers, zeros))
 
 
 class _Counter:

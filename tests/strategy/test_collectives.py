@@ -221,13 +221,16 @@ def test_a_python_error_in_a_replica_leaves_the_strategy_usable(error, replica, 
 
 
 @pytest.mark.parametrize("replica", [0, 1])
-def test_a_failed_op_in_a_replica_leaves_the_strategy_usable(replica):
-    strategy = mirrored()
+@pytest.mark.parametrize("make", [mirrored, lambda: copy.deepcopy(mirrored())], ids=["new", "copy"])
+def test_a_failed_op_in_a_replica_leaves_the_strategy_usable(make, replica):
+    strategy = make()
 
     @tf.function
     def step(x):
         if context()._replica_id == replica:
-            x = tf.debugging.check_numerics(x, "bad batch")
+            # The product makes this replica late, so the other waits in its very first collective.
+            late = tf.reduce_sum(tf.random.uniform([600, 600]) @ tf.random.uniform([600, 600]))
+            x = tf.debugging.check_numerics(x + tf.minimum(late, 0.0), "bad batch")
         return REDUCTIONS["dense"](x)
 
     for _ in range(5):
