@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import faulthandler
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from absl import logging
 from absl.flags import argparse_flags
@@ -96,24 +96,21 @@ def run() -> None:
 
 def _start_tensorflow() -> None:
     """Keeps TensorFlow's log from burying our output, unless the user has asked to see it."""
-    quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
-    with _without_stderr() if quiet else contextlib.nullcontext():
-        import tensorflow as tf  # It logs some lines before it reads the level.
+    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
+        _drop_native_log()
+    import tensorflow as tf
 
     # Its loaders warn of their own deprecation, which a user here cannot act on.
     logging.set_verbosity(logging.ERROR)
     tf.get_logger().setLevel("ERROR")
 
 
-@contextlib.contextmanager
-def _without_stderr() -> Iterator[None]:
-    """Drops what C++ code writes to stderr in the block."""
-    with open(os.devnull, "wb") as nowhere, open(os.dup(2), "wb") as stderr:
+def _drop_native_log() -> None:
+    """Gives stderr to Python alone, since some of TensorFlow's C++ code ignores the log level."""
+    sys.stderr = os.fdopen(os.dup(2), "w", 1, sys.stderr.encoding, sys.stderr.errors)
+    faulthandler.enable(sys.stderr)  # A crash in that code must still show.
+    with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
 
 
 if __name__ == "__main__":

@@ -81,6 +81,15 @@ def test_a_kill_leaves_no_destination(exported, merged, tmp_path, kill):
         merged(source, "--noverify")
 
 
+def test_a_crash_is_not_silent(exported, tmp_path):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # No core file in the checkout.
+    with start("merge", exported(exports.tf_keras), tmp_path / "dst") as process:
+        while not os.listdir(tmp_path) and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(signal.SIGABRT)
+        assert "Aborted" in process.communicate()[1]
+
+
 def test_a_write_that_runs_out_of_room_leaves_nothing(exported, refused, tmp_path):
     source, limits = exported(exports.line), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
