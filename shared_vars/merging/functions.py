@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, functions
+from shared_vars._tf import autograph, functions, tracing
 from shared_vars.merging import support
 from shared_vars.merging.options import Mode, checked_mode
 from shared_vars.merging.report import Report
@@ -75,7 +75,7 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"fn must be callable, not {type(fn).__name__}.")
     if not functions.is_concrete(fn):
         traced = fn if functions.is_polymorphic(fn) else tf.function(fn)
-        fn = traced.get_concrete_function(*args, **kwargs)
+        fn = tracing.concrete_function(traced, *args, **kwargs)
     planner = functions.planner_of(fn)
     report = (planner or Planner("auto")).plan(fn).report
     if planner is None:

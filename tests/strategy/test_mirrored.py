@@ -1,5 +1,6 @@
 """Changing the class name is all that a user does."""
 
+import contextlib
 import gc
 import weakref
 
@@ -50,6 +51,31 @@ def test_a_function_given_to_run_is_merged(merge):
     assert per_replica(strategy, strategy.run(step, kwargs={"x": 1.0})) == [12.0, 12.0]
     assert ops["_VarHandlesOp"] == (0 if merge == "off" else 2)
     assert ops["_ReadVariablesOp"] == (2 if merge == "all" else 0)
+
+
+@pytest.mark.parametrize("in_scope", [False, True])
+@pytest.mark.parametrize("lazy", [False, True], ids=["tensor", "callable"])
+@pytest.mark.parametrize("ours", [True, False], ids=["ours", "stock"])
+def test_explain_builds_a_steps_variables_without_running_it(stock, ours, lazy, in_scope):
+    strategy, variables, calls = mirrored(3) if ours else stock, [], tf.Variable(0)
+
+    def draw():
+        return tf.random.uniform([4], 1, 2)
+
+    def replica():
+        if not variables:
+            variables.extend(tf.Variable(draw if lazy else draw()) for _ in range(2))
+        return tf.stack(variables)
+
+    step = tf.function(lambda: (strategy.run(replica), calls.assign_add(1))[0])
+    with strategy.scope() if in_scope else contextlib.nullcontext():
+        report = shared_vars.explain(step)
+    assert int(calls) == 0
+    assert len(report.devices) >= strategy.num_replicas_in_sync
+    built = np.stack([variable.numpy() for variable in variables])
+    assert len(np.unique(built)) > 4
+    for result in step().values:
+        np.testing.assert_array_equal(result, built)
 
 
 def test_an_explicit_mode_wins_and_strategies_agree_on_the_cautious_one():
