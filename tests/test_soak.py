@@ -21,13 +21,13 @@ pytestmark = [pytest.mark.soak, pytest.mark.skipif(sys.platform != "linux", reas
 
 
 def usage():
-    """Resident MiB and threads."""
+    """Resident MiB, less the mapped files that the kernel may drop at will, and threads."""
     gc.collect()
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     lines = pathlib.Path("/proc/self/status").read_text().splitlines()
     status = dict(line.split(":", 1) for line in lines)
-    return int(status["VmRSS"].split()[0]) / 1024, int(status["Threads"])
+    return int(status["RssAnon"].split()[0]) / 1024, int(status["Threads"])
 
 
 def growth(name, work, warm_up, repeats):
@@ -114,6 +114,7 @@ def test_eight_threads_read_while_one_assigns(merge):
 
 @pytest.mark.parametrize("replica", range(4))
 def test_failures_and_interrupts_in_any_replica(replica):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     strategy = mirrored(4)
 
     def step(x, fault=None):
