@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cProfile
 import functools
+import gc
 import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -77,7 +78,12 @@ def rows() -> Iterator[Row]:
         ("Rewriting a graph", graph_rewrite),
     ]:
         calls = {str(size): prepare(size) for size in SIZES}
-        small, large = harness.interleave(calls, rounds=5).values()
+        for call in calls.values():
+            call()
+        # A full collection would walk TensorFlow and both models, and bill whichever call it hit.
+        gc.collect()
+        gc.freeze()
+        small, large = harness.interleave(calls, rounds=9).values()
         yield Row(f"{name}: time", large, small)
         small, large = ([python_peak(call) for _ in range(2)] for call in calls.values())
         yield Row(f"{name}: peak of Python's heap", large, small, "MiB")
