@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import multi_worker_util
+from tensorflow.python.distribute import collective_all_reduce_strategy, multi_worker_util
 from tensorflow.python.eager import context
 
 from shared_vars._tf.classes import mix_in
@@ -51,6 +51,36 @@ class Roster:
     def name(self, rank: int) -> str:
         job, index = self.tasks[rank]
         return job if job == "chief" else f"{job} {index}"
+
+
+class OneServerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
+    """Leaves the process's server alone if it already serves this cluster.
+
+    TensorFlow resets it for each new strategy, and so drops the collectives in which faster workers
+    already wait for this one.
+    """
+
+    def __init__(self, cluster_resolver: Any, communication_options: Any) -> None:
+        if _serves(cluster_resolver):
+            options = communication_options or tf.distribute.experimental.CommunicationOptions()
+            extended = _OnRunningServer(self, cluster_resolver, options)
+            tf.distribute.Strategy.__init__(self, extended)
+        else:
+            super().__init__(cluster_resolver, communication_options)
+
+
+class _OnRunningServer(collective_all_reduce_strategy.CollectiveAllReduceExtended):
+    _std_server_started = True
+    _enable_check_health = False  # The coordination service has its own heartbeat.
+
+
+def _serves(resolver: Any) -> bool:
+    server = context.context()._collective_ops_server_def
+    if server is None or not tf.executing_eagerly() or Roster.of(resolver) is None:
+        return False
+    cluster = multi_worker_util.normalize_cluster_spec(resolver.cluster_spec()).as_cluster_def()
+    running = server.cluster, server.job_name, server.task_index
+    return running == (cluster, resolver.task_type, resolver.task_id)
 
 
 def runtime_started() -> bool:

@@ -21,7 +21,7 @@ _LONGEST_FAREWELL = 5.0
 _NARROW = (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16)
 
 
-class MultiWorkerMirroredStrategy(StrategyMixin, tf.distribute.MultiWorkerMirroredStrategy):
+class MultiWorkerMirroredStrategy(StrategyMixin, cluster.OneServerStrategy):
     """TensorFlow's class of this name, with checked sharing, the merged path and checked workers.
 
     Workers that build different models all get a `VariableMismatchError`. A worker that never

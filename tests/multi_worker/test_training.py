@@ -1,5 +1,7 @@
 """Two workers reach the weights of one process."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -153,6 +155,24 @@ def test_every_merge_mode_gives_the_bits_of_tensorflows_class(results, run_clust
     stock, _ = run_cluster(stock_worker)
     for key in ("custom_loop", "all", "off"):
         assert_equal(results[1][key], stock)
+
+
+def late_to_a_second_strategy(rank, late):
+    first = shared_vars.MultiWorkerMirroredStrategy(timeout=20)
+    with first.scope():
+        old = tf.Variable(1.0 + rank)
+    if rank == late:
+        time.sleep(1)  # By now the other waits for this worker, in the second strategy.
+    second = shared_vars.MultiWorkerMirroredStrategy(timeout=20)
+    with second.scope():
+        new = tf.Variable(5.0 + rank)
+    pairs = (first, old), (second, new)
+    return [float(s.reduce("SUM", s.run(lambda v=v: v * 1), None)) for s, v in pairs]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_second_strategy_joins_the_running_cluster(run_cluster, late):
+    assert run_cluster(late_to_a_second_strategy, late=late) == [[2.0, 10.0]] * 2
 
 
 def test_steps_take_the_merged_path(results):
