@@ -17,7 +17,7 @@ import tensorflow as tf
 
 import shared_vars
 from benchmarks import harness, models
-from shared_vars.packing import packed
+from shared_vars import packed
 
 LAYERS = 50
 STEP_ROUNDS, STEPS_PER_ROUND, BUILD_ROUNDS = 31, 5, 9

@@ -77,7 +77,7 @@ def train() -> None:
     from sklearn.datasets import load_digits
 
     import shared_vars
-    from shared_vars.packing import packed
+    from shared_vars import packed
 
     # The strategy must come before any other use of TensorFlow.
     strategy = shared_vars.MultiWorkerMirroredStrategy(timeout=TIMEOUT.value)

@@ -8,41 +8,41 @@ import importlib
 from typing import TYPE_CHECKING
 
 _HOMES = {
-    "MirroredStrategy": "strategy",
-    "MultiWorkerMirroredStrategy": "multi_worker.strategy",
-    "StrategyMixin": "strategy",
-    "VariableMismatchError": "sharing.errors",
+    "MirroredStrategy": "strategies.mirrored",
+    "MultiWorkerMirroredStrategy": "strategies.multi_worker.cluster_strategy",
+    "StrategyMixin": "strategies.mixin",
+    "VariableMismatchError": "sharing.mismatch",
     "VariableStore": "sharing.store",
     "canonicalize_name": "sharing.names",
-    "check_replicas": "replicas",
-    "explain": "merging.functions",
-    "function": "merging.functions",
+    "check_replicas": "replica_check",
+    "explain": "functions.function",
+    "function": "functions.function",
     "load": "saved_models.loading",
     "make_fn": "sharing.store",
-    "merge_graph": "merging.graphs",
+    "merge_graph": "rewrite.graphs",
     "packed": "packing",
-    "split_cpu": "devices",
+    "split_cpu": "strategies.devices",
 }
 
 if TYPE_CHECKING:
     from shared_vars import callbacks as callbacks
     from shared_vars import sonnet as sonnet
-    from shared_vars.devices import split_cpu as split_cpu
-    from shared_vars.merging.functions import explain as explain
-    from shared_vars.merging.functions import function as function
-    from shared_vars.merging.graphs import merge_graph as merge_graph
-    from shared_vars.multi_worker.strategy import (
-        MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy,
-    )
+    from shared_vars.functions.function import explain as explain
+    from shared_vars.functions.function import function as function
     from shared_vars.packing import packed as packed
-    from shared_vars.replicas import check_replicas as check_replicas
+    from shared_vars.replica_check import check_replicas as check_replicas
+    from shared_vars.rewrite.graphs import merge_graph as merge_graph
     from shared_vars.saved_models.loading import load as load
-    from shared_vars.sharing.errors import VariableMismatchError as VariableMismatchError
+    from shared_vars.sharing.mismatch import VariableMismatchError as VariableMismatchError
     from shared_vars.sharing.names import canonicalize_name as canonicalize_name
     from shared_vars.sharing.store import VariableStore as VariableStore
     from shared_vars.sharing.store import make_fn as make_fn
-    from shared_vars.strategy import MirroredStrategy as MirroredStrategy
-    from shared_vars.strategy import StrategyMixin as StrategyMixin
+    from shared_vars.strategies.devices import split_cpu as split_cpu
+    from shared_vars.strategies.mirrored import MirroredStrategy as MirroredStrategy
+    from shared_vars.strategies.mixin import StrategyMixin as StrategyMixin
+    from shared_vars.strategies.multi_worker.cluster_strategy import (
+        MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy,
+    )
 else:
     __all__ = list(_HOMES)
 

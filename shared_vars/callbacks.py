@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from shared_vars import replicas
+from shared_vars import replica_check
 
 _ACTIONS = ("raise", "stop", "warn")
 
@@ -48,8 +48,8 @@ class CheckReplicas(tf.keras.callbacks.Callback):
                 raise ValueError(f"every_n_batches must be 1 or more, not {every_n_batches}.")
         if action not in _ACTIONS:
             raise ValueError(f"action must be one of {_ACTIONS}, not {action!r}.")
-        replicas.check_tolerance(tolerance)
-        self.report: replicas.ReplicaReport | None = None
+        replica_check.check_tolerance(tolerance)
+        self.report: replica_check.ReplicaReport | None = None
         self._every = every_n_batches
         self._action = action
         self._tolerance = tolerance
@@ -72,7 +72,7 @@ class CheckReplicas(tf.keras.callbacks.Callback):
             self._check(f"epoch {epoch + 1}")
 
     def _check(self, moment: str) -> None:
-        self.report = replicas.check_replicas(
+        self.report = replica_check.check_replicas(
             self.model, tolerance=self._tolerance, ignore=self._ignore
         )
         if self.report:

@@ -9,7 +9,7 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("shared_vars.sonnet needs Sonnet: pip install dm-sonnet") from error
 
-from shared_vars.strategy import MirroredStrategy
+from shared_vars.strategies.mirrored import MirroredStrategy
 
 __all__ = ["Replicator"]
 

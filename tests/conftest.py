@@ -7,7 +7,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import hypothesis
 import tensorflow as tf
 
-tf.config.set_visible_devices([], "GPU")  # test_gpu.py uses them, in a process of its own.
+if os.environ.get("SHARED_VARS_TEST_DEVICE", "CPU") == "CPU":
+    tf.config.set_visible_devices([], "GPU")
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
 )

@@ -16,9 +16,11 @@ import tf_keras
 from tensorflow.python.eager import context
 
 import shared_vars
-from shared_vars.merging import support
+from shared_vars.functions import capabilities
 
 ROOT = pathlib.Path(__file__).parent.parent
+DEVICE_TYPE = os.environ.get("SHARED_VARS_TEST_DEVICE", "CPU")
+DEVICE_COUNT = len(tf.config.get_visible_devices("GPU")) if DEVICE_TYPE == "GPU" else 4
 MODES = ("off", "auto", "all")
 every_framework = pytest.mark.parametrize(
     "framework", [keras, tf_keras, snt], ids=lambda module: module.__name__
@@ -29,8 +31,15 @@ def cpus(count=2):
     return [f"CPU:{index}" for index in range(count)]
 
 
+def devices(count=2):
+    """The devices under test: logical CPUs, or GPUs under `./dev gpu`."""
+    if count > DEVICE_COUNT:
+        pytest.skip(f"needs {count} devices")
+    return [f"{DEVICE_TYPE}:{index}" for index in range(count)]
+
+
 def mirrored(replicas=2, **options):
-    return shared_vars.MirroredStrategy(cpus(replicas), **options)
+    return shared_vars.MirroredStrategy(devices(replicas), **options)
 
 
 def per_replica(strategy, value):
@@ -85,7 +94,7 @@ CATALOGUE = {
 
 def executed_nodes(call):
     """The nodes of the graphs that the runtime ran, after inlining, placement and Grappler."""
-    support.eager_functions()  # Its one probe would be counted.
+    capabilities.eager_functions()  # Its one probe would be counted.
     context.context().clear_kernel_cache()  # Graphs are recorded when they are instantiated.
     context.enable_run_metadata()
     try:

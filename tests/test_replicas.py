@@ -10,9 +10,8 @@ import tensorflow as tf
 import tf_keras
 
 import shared_vars
-from shared_vars import check_replicas
+from shared_vars import check_replicas, packed
 from shared_vars.callbacks import CheckReplicas
-from shared_vars.packing import packed
 from tests.support import cpus, every_framework, mirrored, multiplier, run_python
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, multi_worker_util
 from tensorflow.python.eager import context
 
-from shared_vars._tf.classes import mix_in
+from shared_vars._tf.classes import added, mix_in
 
 _TRAINING_JOBS = ("chief", "worker")
 _CHIEF_ANSWERS_MS = 5000
@@ -156,6 +156,7 @@ class _CheckedVariables:
 
         return initial_value
 
+    @added
     def _from_chief(self: Any, value: tf.Tensor, device: str) -> tf.Tensor:
         """TensorFlow's broadcast has its key as an attribute, so it builds a kernel every time."""
         group = self._collective_keys.get_group_key([device])

@@ -11,9 +11,9 @@ import re
 import tensorflow as tf
 from google.protobuf import message, text_format
 
-from shared_vars._tf.saved_models import MetaGraphDef, SavedModel
-from shared_vars.merging.body import producer
-from shared_vars.merging.variables import HANDLES_OP
+from shared_vars._tf.saved_model_internals import MetaGraphDef, SavedModel
+from shared_vars.rewrite.graph_view import producer
+from shared_vars.rewrite.variables import HANDLES_OP
 from shared_vars.saved_models import locating, references
 from shared_vars.saved_models.errors import SavedModelError, one_line
 

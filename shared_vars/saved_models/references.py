@@ -7,16 +7,16 @@ from typing import Any
 
 from google.protobuf import message
 
-from shared_vars._tf import saved_models
+from shared_vars._tf import saved_model_internals
 from shared_vars._tf.protos import NodeDef
-from shared_vars._tf.saved_models import (
+from shared_vars._tf.saved_model_internals import (
     AssetFileDef,
     MetaGraphDef,
     SignatureDef,
     TensorInfo,
     VariableDef,
 )
-from shared_vars.merging.body import Body, producer
+from shared_vars.rewrite.graph_view import Body, producer
 
 # These hold an op for the loader to run, not something to serve.
 _OP_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
@@ -62,7 +62,7 @@ def variables(meta_graph: MetaGraphDef, *collections: str) -> list[VariableDef]:
     return [
         VariableDef.FromString(value)
         for key in collections or meta_graph.collection_def
-        if saved_models.collection_type(key) is VariableDef
+        if saved_model_internals.collection_type(key) is VariableDef
         for value in _collection(meta_graph, key, "bytes_list")
     ]
 
@@ -83,7 +83,7 @@ def names(meta_graph: MetaGraphDef) -> set[str]:
     found += (node.constant.operation for node in meta_graph.object_graph_def.nodes)
     for key, collection in meta_graph.collection_def.items():
         found += collection.node_list.value
-        proto = saved_models.collection_type(key)
+        proto = saved_model_internals.collection_type(key)
         for value in collection.bytes_list.value:
             found += _strings(proto.FromString(value)) if proto else [value.decode("latin-1")]
     return set(map(producer, found))

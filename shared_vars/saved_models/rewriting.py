@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from shared_vars._tf import saved_models
+from shared_vars._tf import saved_model_internals
 from shared_vars._tf.protos import GraphDef
-from shared_vars._tf.saved_models import MetaGraphDef, SavedModel
-from shared_vars.merging import placement
-from shared_vars.merging.body import Body, producer
-from shared_vars.merging.graphs import merge_graph
-from shared_vars.merging.options import Mode
-from shared_vars.merging.report import Entry, Report
+from shared_vars._tf.saved_model_internals import MetaGraphDef, SavedModel
+from shared_vars.rewrite import placement
+from shared_vars.rewrite.graph_view import Body, producer
+from shared_vars.rewrite.graphs import merge_graph
+from shared_vars.rewrite.merge_report import Entry, Report
+from shared_vars.rewrite.options import Mode
 from shared_vars.saved_models import references
 
 _HANDLE_OP = "VarHandleOp"
@@ -117,5 +117,5 @@ def _list_new_ops(meta_graph: MetaGraphDef) -> None:
     listed = meta_graph.meta_info_def.stripped_op_list.op
     if listed:
         new = {node.op for node in references.all_nodes(meta_graph)} - {op.name for op in listed}
-        listed.extend(filter(None, map(saved_models.op_def, sorted(new))))
+        listed.extend(filter(None, map(saved_model_internals.op_def, sorted(new))))
         listed.sort(key=lambda op: op.name)

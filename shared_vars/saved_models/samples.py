@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import saved_models
+from shared_vars._tf import saved_model_internals
 from shared_vars._tf.protos import NodeDef
-from shared_vars._tf.saved_models import SignatureDef, TensorInfo
-from shared_vars.merging.body import Body, producer
+from shared_vars._tf.saved_model_internals import SignatureDef, TensorInfo
+from shared_vars.rewrite.graph_view import Body, producer
 from shared_vars.saved_models import references
 
 Feed = dict[str, Any]
@@ -45,7 +45,7 @@ class _Maker:
     def values(self, info: TensorInfo) -> list[Any]:
         """A value for each of the dense tensors behind an input."""
         if info.HasField("composite_tensor"):
-            spec = saved_models.type_spec(info)
+            spec = saved_model_internals.type_spec(info)
         else:
             kind = tf.SparseTensorSpec if info.HasField("coo_sparse") else tf.TensorSpec
             if not info.dtype:

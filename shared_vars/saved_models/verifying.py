@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import saved_models
+from shared_vars._tf import saved_model_internals
 from shared_vars._tf.protos import NodeDef
-from shared_vars._tf.saved_models import MetaGraphDef
-from shared_vars.merging.body import Body
+from shared_vars._tf.saved_model_internals import MetaGraphDef
+from shared_vars.rewrite.graph_view import Body
 from shared_vars.saved_models import locating, references, samples
 from shared_vars.saved_models.errors import SavedModelError, one_line
 from shared_vars.saved_models.reading import Source
@@ -131,7 +131,7 @@ def _explore(
 
 
 def _is_random(node: NodeDef) -> bool:
-    op = saved_models.op_def(node.op)
+    op = saved_model_internals.op_def(node.op)
     if op is None or not any(attr.name == "seed" for attr in op.attr):
         return False
     return not any(node.attr[key].i for key in ("seed", "seed2") if key in node.attr)

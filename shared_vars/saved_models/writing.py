@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from google.protobuf import message
 
-from shared_vars._tf import saved_models
-from shared_vars._tf.saved_models import SavedModel
+from shared_vars._tf import saved_model_internals
+from shared_vars._tf.saved_model_internals import SavedModel
 from shared_vars.saved_models import locating, reading
 from shared_vars.saved_models.errors import SavedModelError, one_line
 
@@ -88,7 +88,7 @@ def _write(graph: bytes, source: pathlib.Path, staging: pathlib.Path) -> None:
             shutil.copyfile(path, staging / path.relative_to(source))
     (staging / locating.BINARY).write_bytes(graph)
     if (source / _FINGERPRINT).exists():
-        (staging / _FINGERPRINT).write_bytes(saved_models.fingerprint(str(staging)))
+        (staging / _FINGERPRINT).write_bytes(saved_model_internals.fingerprint(str(staging)))
     for path in (*_contents(staging, frozenset()), staging):
         _flush(path)
 

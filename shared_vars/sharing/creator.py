@@ -8,7 +8,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any, Protocol
 
 from shared_vars.sharing import names, sites
-from shared_vars.sharing.ledger import Ledger
+from shared_vars.sharing.index import Ledger
 from shared_vars.sharing.matching import Claims
 from shared_vars.sharing.requests import Request
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from shared_vars.sharing import errors, names, sites
-from shared_vars.sharing.ledger import Branch, Family, Ledger, Record
+from shared_vars.sharing import mismatch, names, sites
+from shared_vars.sharing.index import Branch, Family, Ledger, Record
 from shared_vars.sharing.requests import Request
 
 
@@ -23,7 +23,7 @@ class Claims:
     def claim(self, request: Request) -> Any:
         """The variable that `request` means, or a VariableMismatchError."""
         with self.ledger.lock:
-            refuse = errors.Refusal(self._device_id, request, self.ledger.records, self._taken)
+            refuse = mismatch.Refusal(self._device_id, request, self.ledger.records, self._taken)
             found = self.ledger.family(request)
             if found is None:
                 raise refuse.unknown()
@@ -49,7 +49,7 @@ class Claims:
         path: str,
         known: dict[int, str],
         request: Request,
-        refuse: errors.Refusal,
+        refuse: mismatch.Refusal,
     ) -> tuple[Record, str]:
         """Weighs the path against the site; creation order breaks a tie."""
         by_site = self._nearest(family.everyone, request.site)
@@ -92,7 +92,7 @@ class Claims:
         known: dict[int, str],
         record: Record,
         request: Request,
-        refuse: errors.Refusal,
+        refuse: mismatch.Refusal,
     ) -> None:
         """Refuses a leftover: a record that fits no better than one this device already has."""
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import text
+from shared_vars import reports
 from shared_vars._tf import autograph
 from shared_vars.sharing import creator
-from shared_vars.sharing.ledger import Ledger
+from shared_vars.sharing.index import Ledger
 from shared_vars.sharing.matching import Claims
 from shared_vars.sharing.requests import Request
 
@@ -89,7 +89,7 @@ class VariableStore:
         ]
         shared = sum(bool(record.shared_with) for record in records)
         header = ("variable", "shape", "dtype", "shared with", "matched by", "created at")
-        return f"{text.table(header, rows)}\n{shared} shared, {len(records) - shared} unclaimed."
+        return f"{reports.table(header, rows)}\n{shared} shared, {len(records) - shared} unclaimed."
 
     def clear(self) -> None:
         """Releases the variables and makes the store as new."""

@@ -6,9 +6,9 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from shared_vars._tf import runtime
-from shared_vars.merging.function_defs import merge_function
-from shared_vars.merging.options import Options
-from shared_vars.merging.variables import Variable
+from shared_vars.rewrite.function_defs import merge_function
+from shared_vars.rewrite.options import Options
+from shared_vars.rewrite.variables import Variable
 from tests.support import reasons
 
 TASK = "/job:localhost/replica:0/task:0/device:"

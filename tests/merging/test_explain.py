@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import shared_vars
-from shared_vars.merging import support
+from shared_vars.functions import capabilities
 from tests.support import executed, reasons, total
 
 
@@ -137,8 +137,8 @@ def test_handles_that_swap_in_a_loop(pair):
 @pytest.fixture
 def fresh_checks():
     def forget():
-        support.graphs.cache_clear()
-        support.eager_functions.cache_clear()
+        capabilities.graphs.cache_clear()
+        capabilities.eager_functions.cache_clear()
 
     forget()
     yield
@@ -148,10 +148,12 @@ def fresh_checks():
 @pytest.mark.parametrize("lack", ["kernel", "published variables"])
 def test_a_tensorflow_that_lacks_something_warns_once(pair, monkeypatch, fresh_checks, lack):
     if lack == "kernel":
-        monkeypatch.setattr(support, "_OPS", ("NoSuchOp",))
+        monkeypatch.setattr(capabilities, "_OPS", ("NoSuchOp",))
     else:
-        address = support.runtime.address
-        monkeypatch.setattr(support.runtime, "address", lambda h: address(h)._replace(name="gone"))
+        address = capabilities.runtime.address
+        monkeypatch.setattr(
+            capabilities.runtime, "address", lambda h: address(h)._replace(name="gone")
+        )
     fns = [shared_vars.function(lambda: pair[0] + pair[1]) for _ in range(2)]
     with pytest.warns(RuntimeWarning, match="runs unmerged") as caught:
         assert [float(fn()) for fn in fns] == [3.0, 3.0]

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import shared_vars
-from shared_vars.packing import packed
+from shared_vars import packed
 from tests.multi_worker.support import Job, assert_equal, error_of
 
 TIMEOUT = 10  # Long enough for healthy workers on a busy machine.

@@ -9,8 +9,8 @@ import tensorflow as tf
 import tf_keras
 
 import shared_vars
+from shared_vars import packed
 from shared_vars.callbacks import CheckReplicas
-from shared_vars.packing import packed
 from tests.multi_worker.support import BATCH, Job, assert_close, assert_equal, data, make_model
 from tests.support import executed
 

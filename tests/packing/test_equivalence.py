@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import optimizers
 
-from shared_vars.packing import packed
+from shared_vars import packed
 from tests.packing import training
 from tests.packing.training import ONE_BUCKET, assert_close, buckets, reasons, twins
 

@@ -5,7 +5,7 @@ import functools
 import keras
 import pytest
 
-from shared_vars.packing import packed
+from shared_vars import packed
 from tests.packing import training
 from tests.packing.training import ONE_BUCKET, X, Y, assert_close, buckets, state
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.distribute import one_device_strategy
 
-from shared_vars.packing import packed
+from shared_vars import packed
 from tests.packing import training
 from tests.packing.training import ONE_BUCKET, assert_close, assert_same, buckets, reasons, twins
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from shared_vars.packing import packed
+from shared_vars import packed
 from tests.packing import training
 from tests.packing.training import ONE_BUCKET, Run, X, Y, assert_close, assert_same, plain, state
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import shared_vars
-from shared_vars.packing import packed
+from shared_vars import packed
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(8, 3)).astype("float32")

@@ -1,0 +1,1 @@
+"""Merged calls of traced functions: `function`, `explain`, and the choice of a trace."""

@@ -1,0 +1,87 @@
+"""Keeps Grappler's arithmetic as it is for the unmerged graph.
+
+Grappler turns a tree of additions into one sum whose terms are sorted by node name, and factors
+`v*a + v*b` once it sees that both `v` are one tensor. Either changes how floats round. So a value
+that may become a term of a sum must keep its name, and equal reads must stay apart in its eyes.
+The kernel of such a sum also starts from the first term whose buffer nothing else holds, so a term
+of it must not share its buffer either.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import tensorflow as tf
+
+from shared_vars._tf.protos import NodeDef
+from shared_vars.rewrite.graph_view import Body, producer
+from shared_vars.rewrite.handle_analysis import Scope
+
+# Ops that Grappler never simplifies to one of their inputs, by the start of their names.
+_OPAQUE = (
+    *("Assign", "BatchMatMul", "BiasAdd", "Conv", "DepthwiseConv", "Einsum", "FusedBatchNorm"),
+    "MatMul",
+)
+# It simplifies these to their other input at most, or folds them under their own name.
+_OPAQUE_TO_CONSTANTS = (*_OPAQUE, "Cast", "Fill", "Maximum", "Minimum", "Mul", "Pow", "RealDiv")
+_ADDITIONS = ("Add", "AddV2")
+
+
+def rounds(dtype: int) -> bool:
+    return bool(tf.as_dtype(dtype).is_floating or tf.as_dtype(dtype).is_complex)
+
+
+def read_may_be_summed(body: Body, read: NodeDef) -> bool:
+    def opaque(node: NodeDef) -> bool:
+        converts = node.op == "Cast" and node.attr["SrcT"].type != node.attr["DstT"].type
+        return converts or node.op.startswith(_OPAQUE)
+
+    return _may_be_summed(body, read, opaque)
+
+
+def constant_may_be_summed(body: Body, constant: NodeDef) -> bool:
+    return _may_be_summed(body, constant, lambda node: node.op.startswith(_OPAQUE_TO_CONSTANTS))
+
+
+def read_may_be_in_long_sum(scope: Scope, read: NodeDef, *, nested: bool) -> bool:
+    """Whether it may be one of three or more terms. Two give the same sum in either order."""
+    body = scope.body
+
+    def may_add(node: NodeDef | None) -> bool:
+        if node is None:  # An argument or a result: the caller may add it, if there is one.
+            return nested
+        return node.op in (*_ADDITIONS, "AddN") or node.name in scope.callers
+
+    def is_long(user: NodeDef | None) -> bool:
+        if user is None or user.op not in _ADDITIONS:
+            return may_add(user)
+        terms = (_source(body, tensor) for tensor in body.data[user.name])
+        return any(map(may_add, [*terms, *_users(body, user)]))
+
+    return rounds(read.attr["dtype"].type) and any(map(is_long, _users(body, read)))
+
+
+def _may_be_summed(body: Body, source: NodeDef, opaque: Callable[[NodeDef], bool]) -> bool:
+    users = _users(body, source) if rounds(source.attr["dtype"].type) else ()
+    return any(user is None or not opaque(user) for user in users)
+
+
+def _users(body: Body, source: NodeDef) -> Iterator[NodeDef | None]:
+    """The nodes that take a value, past any Identity. None stands for a function's result."""
+    carriers = [source.name]
+    for name in carriers:
+        if name in body.returned:
+            yield None
+        for consumer in map(body.nodes.__getitem__, body.consumers[name]):
+            if consumer.op == "Identity":
+                carriers.append(consumer.name)
+            else:
+                yield consumer
+
+
+def _source(body: Body, tensor: str) -> NodeDef | None:
+    """The node that makes a value, before any Identity. None stands for an argument."""
+    node = body.nodes.get(producer(tensor))
+    while node is not None and node.op == "Identity":
+        node = body.nodes.get(producer(node.input[0]))
+    return node

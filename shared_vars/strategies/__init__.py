@@ -1,0 +1,1 @@
+"""The strategies. `hooks.py` shows all that they override in TensorFlow's."""

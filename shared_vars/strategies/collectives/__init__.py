@@ -1,0 +1,16 @@
+"""Reductions that work in conds, loops and threads, and beside other strategies."""
+
+from shared_vars.strategies.collectives.hooks import (
+    reserve_group_keys,
+    reserve_group_keys_for_copy,
+    set_up,
+)
+from shared_vars.strategies.collectives.sums import batch_reduce_to, reduce_to
+
+__all__ = [
+    "batch_reduce_to",
+    "reduce_to",
+    "reserve_group_keys",
+    "reserve_group_keys_for_copy",
+    "set_up",
+]

@@ -1,0 +1,103 @@
+"""The strategy for several machines."""
+
+from __future__ import annotations
+
+import atexit
+import numbers
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import cluster
+from shared_vars.rewrite.options import Mode
+from shared_vars.strategies.mixin import StrategyMixin
+from shared_vars.strategies.multi_worker import arrival
+from shared_vars.strategies.multi_worker.agreement import Agreement
+from shared_vars.strategies.multi_worker.peers import DEFAULT_TIMEOUT, peers_of
+from shared_vars.strategies.settings import Settings
+
+_LONGEST_TIMEOUT = 30 * 24 * 3600
+_LONGEST_SILENCE = 10.0  # TensorFlow's default, so that a death is never noticed later than there.
+_LONGEST_FAREWELL = 5.0
+_NARROW = (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16)
+
+
+class MultiWorkerMirroredStrategy(StrategyMixin, cluster.OneServerStrategy):
+    """TensorFlow's class of this name, with checked sharing, the merged path and checked workers.
+
+    Workers that build different models all get a `VariableMismatchError`. A worker that never
+    arrives, stops short of a variable, exits or dies gives the others a `tf.errors.OpError`.
+    Without `TF_CONFIG`, the process is the only worker.
+
+    >>> strategy = MultiWorkerMirroredStrategy(timeout=60)
+    >>> strategy.num_replicas_in_sync >= 1
+    True
+
+    Args:
+        cluster_resolver: As for TensorFlow's class. The default reads `TF_CONFIG`.
+        communication_options: As for TensorFlow's class.
+        merge: "auto", "all" or "off".
+        timeout: How many seconds to wait for the other workers to arrive, to make a variable, or
+            to call `check_replicas`. A death is noticed sooner.
+        **switches: The other arguments of `StrategyMixin`.
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: Any = None,
+        communication_options: Any = None,
+        *,
+        merge: Mode = "auto",
+        timeout: float = DEFAULT_TIMEOUT,
+        **switches: Any,
+    ) -> None:
+        # Mistakes in the arguments should not have to wait for the cluster.
+        Settings.of(merge, **switches)
+        timeout = _checked_timeout(timeout)
+        resolver = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        roster = cluster.Roster.of(resolver) if tf.executing_eagerly() else None
+        if roster is not None and not cluster.runtime_started():
+            arrival.wait_for_cluster(roster, timeout, getattr(resolver, "port", None))
+            cluster.set_timeouts(
+                roster, arrival=timeout, heartbeat=min(timeout / 2, _LONGEST_SILENCE)
+            )
+        super().__init__(resolver, communication_options, merge=merge, **switches)
+        peers = None if roster is None else peers_of(self, timeout)
+        if peers is not None:
+            cluster.check_new_variables(self.extended, Agreement(peers))
+            atexit.register(peers.leave, min(timeout / 2, _LONGEST_FAREWELL))
+
+    def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
+        """As TensorFlow's, but also takes two things that it refuses and Keras 3's `fit` passes.
+
+        They are a nest of values, reduced one by one, and a scalar with `axis=0`, taken as one row.
+        """
+        if tf.nest.is_nested(value) and any(map(_is_distributed, tf.nest.flatten(value))):
+            return tf.nest.map_structure(
+                lambda leaf: self.reduce(reduce_op, _widened(leaf), axis), value
+            )
+        first = self.experimental_local_results(value)[0]
+        scalar = tf.is_tensor(first) and first.shape.rank == 0
+        return super().reduce(reduce_op, value, None if scalar and axis == 0 else axis)
+
+
+def _is_distributed(value: Any) -> bool:
+    return isinstance(value, tf.distribute.DistributedValues)
+
+
+def _widened(value: Any) -> Any:
+    """Collectives take no booleans or short integers, such as the pixels of an image."""
+
+    def widen(part: Any) -> Any:
+        narrow = tf.is_tensor(part) and part.dtype in _NARROW
+        return tf.cast(part, tf.int32) if narrow else part
+
+    return tf.nest.map_structure(widen, value, expand_composites=True)
+
+
+def _checked_timeout(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
+    if not 0 < float(timeout) <= _LONGEST_TIMEOUT:
+        raise ValueError(f"timeout must be over 0 seconds and at most 30 days, not {timeout!r}.")
+    return float(timeout)

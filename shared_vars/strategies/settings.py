@@ -1,0 +1,45 @@
+"""The keyword arguments that every strategy of ours takes."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from shared_vars.rewrite.options import Mode, checked_mode
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What a strategy does beyond TensorFlow's. `StrategyMixin` describes each field."""
+
+    merge: Mode
+    like_one_device: bool
+    sync_batch_norm: bool
+    pack: bool
+    trace_once: bool
+
+    @classmethod
+    def of(
+        cls,
+        merge: Mode = "auto",
+        like_one_device: bool = True,
+        sync_batch_norm: bool = False,
+        pack: bool | None = None,
+        trace_once: bool | None = None,
+    ) -> Settings:
+        """Checks the arguments. Those that are None follow `like_one_device`."""
+        switches = {
+            "like_one_device": like_one_device,
+            "sync_batch_norm": sync_batch_norm,
+            "pack": like_one_device if pack is None else pack,
+            "trace_once": like_one_device if trace_once is None else trace_once,
+        }
+        for name, value in switches.items():
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+        return cls(checked_mode(merge), **switches)
+
+
+def settings_of(strategy: Any) -> Settings | None:
+    """The settings of one of our strategies, or None for any other strategy."""
+    return getattr(getattr(strategy, "extended", None), "shared_vars_settings", None)

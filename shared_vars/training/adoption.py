@@ -1,0 +1,16 @@
+"""Meets each Keras 3 object that makes a variable under one of our strategies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shared_vars._tf import keras_owners
+
+
+def meet_builders(strategy: Any) -> None:
+    """Specializes the objects for which `strategy` is about to make a variable."""
+    builders = keras_owners.building()
+    if builders:
+        from shared_vars.training import optimizers  # Keras is imported by now.
+
+        optimizers.adopt(builders[-1], strategy)
