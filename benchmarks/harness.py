@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import multiprocessing
+import os
+import platform
 import resource
 import statistics
 import time
@@ -15,6 +17,9 @@ from typing import Any, TypeVar
 import shared_vars
 
 T = TypeVar("T")
+
+_ROUNDS = "SHARED_VARS_BENCHMARK_ROUNDS"  # In the environment, so that fresh processes see it.
+_FEWEST_ROUNDS = 2  # Quartiles need two samples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +42,38 @@ class Row:
         )
 
 
+def configure(onednn: str, share_of_rounds: float) -> None:
+    """Sets oneDNN "on" or "off", and the share of their usual rounds, for fresh processes."""
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1" if onednn == "on" else "0"
+    os.environ[_ROUNDS] = str(share_of_rounds)
+
+
+def scaled(rounds: int) -> int:
+    """A usual number of rounds, scaled by --rounds. `interleave` and `alternate` call this."""
+    return max(_FEWEST_ROUNDS, round(rounds * float(os.environ.get(_ROUNDS, 1))))
+
+
+def processor() -> str:
+    """The processor's model name on Linux, and elsewhere its architecture."""
+    try:
+        with open("/proc/cpuinfo") as info:
+            names = [line.partition(":")[2] for line in info if line.startswith("model name")]
+    except FileNotFoundError:
+        names = []
+    return names[0].strip() if names else platform.machine()
+
+
 def run_suite(name: str) -> None:
-    """Prints the rows of one module of this package."""
-    shared_vars.split_cpu(4)
+    """Prints the rows of one module of this package.
+
+    The suite runs with as many logical CPUs as its `LOGICAL_CPUS` says, or else with four. A fresh
+    process that it starts has one, until it calls `shared_vars.split_cpu`.
+    """
     suite = importlib.import_module(f"benchmarks.{name}")
-    print(f"\n## {name}\n\n| Case | Ratio | Quartiles | Medians |\n|---|---|---|---|", flush=True)
+    shared_vars.split_cpu(getattr(suite, "LOGICAL_CPUS", 4))
+    onednn = "on" if os.environ["TF_ENABLE_ONEDNN_OPTS"] == "1" else "off"
+    print(f"\n## {name}, oneDNN {onednn}\n")
+    print("| Case | Ratio | Quartiles | Medians |\n|---|---|---|---|", flush=True)
     for row in suite.rows():
         print(row, flush=True)
 
@@ -59,7 +91,7 @@ def interleave(
             call()
     repeats = max(1, round(slot / seconds(calls[names[0]], 3)))
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
+    for turn in range(scaled(rounds)):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             samples[name].append(seconds(calls[name], repeats))
@@ -85,7 +117,7 @@ def alternate(
 ) -> dict[str, list[float]]:
     """`measure(side)` for each side in turn, each time in a fresh process."""
     samples: dict[str, list[float]] = {side: [] for side in sides}
-    for turn in range(rounds):
+    for turn in range(scaled(rounds)):
         for side in list(sides)[:: -1 if turn % 2 else 1]:
             samples[side].append(in_fresh_process(measure, side))
     return samples

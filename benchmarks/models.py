@@ -1,12 +1,20 @@
-"""The models that the benchmarks measure."""
+"""The catalogue of models: the benchmarks measure them, and the tests run small ones."""
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
+from typing import Any
+
 import keras
+import numpy as np
+import tensorflow as tf
 
 # As after training. A frozen graph would drop Keras's initial zeros and ones, and do less work.
 _BIAS = {"bias_initializer": "random_normal"}
 _NORM = {"beta_initializer": "random_normal", "gamma_initializer": "random_normal"}
+# The tests' emulated GPUs have no cuDNN, which recurrent layers would choose.
+_EMULATED = "EMULATED_GPUS" in os.environ
 
 
 def dense_stack(layers: int = 200, width: int = 16) -> keras.Model:
@@ -31,3 +39,68 @@ def transformer(blocks: int = 12, width: int = 64, length: int = 16) -> keras.Mo
         )
         x = x + keras.layers.Dense(width, **_BIAS)(y)
     return keras.Model(inputs, keras.layers.Dense(10)(keras.layers.GlobalAveragePooling1D()(x)))
+
+
+def perceptron(widths: tuple[int, ...] = (784, 256, 128, 128, 128, 10)) -> keras.Model:
+    """A classifier from `widths[0]` features to `widths[-1]` logits."""
+    hidden = [keras.layers.Dense(width, "relu") for width in widths[1:-1]]
+    return keras.Sequential([keras.Input(widths[:1]), *hidden, keras.layers.Dense(widths[-1])])
+
+
+def encoder(
+    blocks: int = 6,
+    width: int = 384,
+    heads: int = 12,
+    vocabulary: int = 30522,
+    length: int = 16,
+    classes: int = 2,
+) -> keras.Model:
+    """From `length` int32 tokens to logits. The defaults give MiniLM-L6's shape: 22M weights."""
+    layers = keras.layers
+    tokens = keras.Input((length,), dtype="int32")
+    positions = keras.ops.cumsum(keras.ops.ones_like(tokens), axis=1) - 1
+    x = layers.Embedding(vocabulary, width)(tokens) + layers.Embedding(512, width)(positions)
+    x = layers.LayerNormalization()(x)
+    for _ in range(blocks):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(heads, width // heads)(x, x))
+        inner = layers.Dense(4 * width, "gelu")(x)
+        x = layers.LayerNormalization()(x + layers.Dense(width)(inner))
+    return keras.Model(tokens, layers.Dense(classes)(layers.GlobalAveragePooling1D()(x)))
+
+
+def _keras_mlp() -> keras.Model:
+    stack = [keras.layers.Dense(5), keras.layers.BatchNormalization()]
+    return keras.Sequential([keras.Input((3, 4)), *stack])
+
+
+def _keras_lstm() -> keras.Model:
+    recurrent = keras.layers.LSTM(3, use_cudnn=False if _EMULATED else "auto")
+    return keras.Sequential([keras.Input((3,)), keras.layers.Embedding(8, 4), recurrent])
+
+
+def _tf_keras_gru() -> Any:
+    import tf_keras  # The benchmarks run without it, and without Sonnet.
+
+    layers = tf_keras.layers
+    recurrent = layers.RNN(layers.GRUCell(3)) if _EMULATED else layers.GRU(3)
+    return tf_keras.Sequential([tf_keras.Input((3, 4)), recurrent, layers.Dense(2)])
+
+
+def _sonnet_mlp() -> Any:
+    import sonnet
+
+    module = sonnet.nets.MLP([5, 2])
+    module(tf.constant(_FEATURES))
+    return module
+
+
+_FEATURES = np.linspace(-1, 1, 24, dtype="float32").reshape(2, 3, 4)
+_TOKENS = np.array([[1, 5, 2], [7, 7, 0]], "int32")
+# Small models of each framework. Name: a function that builds the model, and an input for it.
+CATALOGUE: dict[str, tuple[Callable[[], Any], np.ndarray]] = {
+    "keras_mlp": (_keras_mlp, _FEATURES),
+    "keras_lstm": (_keras_lstm, _TOKENS),
+    "keras_encoder": (lambda: encoder(1, 4, 2, vocabulary=8, length=3), _TOKENS),
+    "tf_keras_gru": (_tf_keras_gru, _FEATURES),
+    "sonnet_mlp": (_sonnet_mlp, _FEATURES),
+}

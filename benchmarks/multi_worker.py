@@ -88,7 +88,7 @@ def _in_lockstep(
     for call in calls.values():
         harness.seconds(call, repeats)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
+    for turn in range(harness.scaled(rounds)):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             samples[name].append(harness.seconds(calls[name], repeats))

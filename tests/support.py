@@ -1,4 +1,4 @@
-"""Helpers for tests: strategies, a catalogue of models, and a view of what really ran."""
+"""Helpers for tests: devices, strategies, models, and a view of what really ran."""
 
 import collections
 import itertools
@@ -16,11 +16,13 @@ import tf_keras
 from tensorflow.python.eager import context
 
 import shared_vars
+from benchmarks import models
 from shared_vars.functions import capabilities
 
 ROOT = pathlib.Path(__file__).parent.parent
 DEVICE_TYPE = os.environ.get("SHARED_VARS_TEST_DEVICE", "CPU")
 DEVICE_COUNT = len(tf.config.get_visible_devices("GPU")) if DEVICE_TYPE == "GPU" else 4
+CATALOGUE = models.CATALOGUE
 MODES = ("off", "auto", "all")
 every_framework = pytest.mark.parametrize(
     "framework", [keras, tf_keras, snt], ids=lambda module: module.__name__
@@ -59,37 +61,6 @@ def multiplier(framework, factor, name=None):
     if framework is snt:
         return snt.Linear(1, w_init=constant, name=name)
     return framework.layers.Dense(1, kernel_initializer=constant, name=name)
-
-
-def _keras_model(framework, shape, *layers):
-    return framework.Sequential([framework.Input(shape), *layers])
-
-
-def _built(module, example):
-    module(example)
-    return module
-
-
-_FEATURES = np.linspace(-1, 1, 24, dtype="float32").reshape(2, 3, 4)
-_TOKENS = np.array([[1, 5, 2], [7, 7, 0]], "int32")
-# Name: a function that builds the model, and an input for it.
-CATALOGUE = {
-    "keras_mlp": (
-        lambda: _keras_model(
-            keras, (3, 4), keras.layers.Dense(5), keras.layers.BatchNormalization()
-        ),
-        _FEATURES,
-    ),
-    "keras_lstm": (
-        lambda: _keras_model(keras, (3,), keras.layers.Embedding(8, 4), keras.layers.LSTM(3)),
-        _TOKENS,
-    ),
-    "tf_keras_gru": (
-        lambda: _keras_model(tf_keras, (3, 4), tf_keras.layers.GRU(3), tf_keras.layers.Dense(2)),
-        _FEATURES,
-    ),
-    "sonnet_mlp": (lambda: _built(snt.nets.MLP([5, 2]), tf.constant(_FEATURES)), _FEATURES),
-}
 
 
 def executed_nodes(call):

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.multi_worker.support import free_addresses
+from tests.support import DEVICE_TYPE, devices
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +20,6 @@ def launcher():
     process = subprocess.Popen(
         [sys.executable, "-m", "tests.multi_worker.launcher"],
         cwd=Path(__file__).parents[2],
-        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -35,10 +35,12 @@ def launcher():
 def run_cluster(launcher, tmp_path_factory):
     """Calls `program(rank, **arguments)` in each worker, and returns the results by rank.
 
+    Each worker has `replicas` devices of the type under test, which its strategies use.
     `absent` ranks are never started. `endings` maps a rank to its exit code, if that is not 0.
     """
 
-    def run(program, *, size=2, chief=False, absent=(), endings=None, **arguments):
+    def run(program, *, size=2, replicas=1, chief=False, absent=(), endings=None, **arguments):
+        devices(replicas)  # Skips the test if the machine has too few.
         addresses = free_addresses(size)
         jobs = {"chief": addresses[:1], "worker": addresses[1:]} if chief else {"worker": addresses}
         tasks = [{"type": job, "index": i} for job in jobs for i in range(len(jobs[job]))]
@@ -48,6 +50,7 @@ def run_cluster(launcher, tmp_path_factory):
             "module": program.__module__,
             "function": program.__name__,
             "arguments": arguments,
+            "devices": (DEVICE_TYPE, replicas),
             "folder": str(folder),
             "workers": [(rank, {"cluster": jobs, "task": tasks[rank]}) for rank in ranks],
         }

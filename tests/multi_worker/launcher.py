@@ -14,13 +14,17 @@ import sys
 import time
 from pathlib import Path
 
+import keras  # noqa: F401
+import tensorflow as tf
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+
+import shared_vars
+
 DEADLINE = 200  # Under the strategy's default timeout, so a timeout that is ignored fails the test.
 
 
 def serve():
     """Starts a cluster for each line of input, and answers with its exit codes."""
-    for module in ("tensorflow", "keras", "shared_vars"):
-        importlib.import_module(module)
     gc.freeze()
     for line in sys.stdin:
         request = json.loads(line)
@@ -38,9 +42,24 @@ def work(request, rank, config):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ["TF_CONFIG"] = json.dumps(config)
+    take_devices(rank, *request["devices"])
     program = getattr(importlib.import_module(request["module"]), request["function"])
     result = program(rank, **request["arguments"])
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(result))
+
+
+def take_devices(rank, device_type, count):
+    """Gives this worker's strategies `count` devices. Workers share GPUs if there are too few."""
+    gpus = tf.config.list_physical_devices("GPU")
+    mine = {(rank * count + i) % len(gpus) for i in range(count)} if device_type == "GPU" else ()
+    tf.config.set_visible_devices([gpus[index] for index in sorted(mine)], "GPU")
+    if device_type == "CPU" and count > 1:
+        # TensorFlow gives a worker without accelerators one CPU, and has no setting for more.
+        names = shared_vars.split_cpu(count)
+        CollectiveAllReduceExtended._initialize_local_devices = lambda self, _, worker_device: (
+            tuple(worker_device + name for name in names),
+            "CPU",
+        )
 
 
 def wait(pids):
