@@ -1,0 +1,63 @@
+"""Private parts of distributed datasets, their iterators and their values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorflow.python.data.ops import optional_ops
+from tensorflow.python.data.util import structure
+from tensorflow.python.distribute import input_lib, values
+from tensorflow.python.eager import context
+from tensorflow.python.ops import gen_dataset_ops
+
+Iterator: Any = input_lib.DistributedIterator
+IteratorSpec: Any = input_lib.DistributedIteratorSpec
+Optional: Any = optional_ops._OptionalImpl
+PerReplica: Any = values.PerReplica
+
+
+def shares_of(distributed: Any) -> Any:
+    """The dataset that TensorFlow deals to this worker's replicas in turn, an element each.
+
+    It is None unless one pipeline feeds all replicas in their own order.
+    """
+    if isinstance(distributed, input_lib.DistributedDataset):
+        datasets = distributed._cloned_datasets
+    elif isinstance(distributed, input_lib.DistributedDatasetsFromFunction):
+        datasets = distributed._datasets
+    else:
+        return None
+    return datasets[0] if len(datasets) == 1 and distributed._replica_order is None else None
+
+
+def always_wraps(strategy: Any) -> bool:
+    """Whether the strategy's batches hold PerReplica values, and not one replica's tensors."""
+    return input_lib._always_wrap(strategy)
+
+
+def empty_share(element_spec: Any) -> Any:
+    """What a replica gets when the data has run out for it, but not for all others."""
+    return input_lib._dummy_tensor_fn(element_spec)
+
+
+def next_tensors(iterator: Any) -> list[Any]:
+    """The next element of a `tf.data.Iterator`, flat and not yet decoded."""
+    return gen_dataset_ops.iterator_get_next(
+        iterator._iterator_resource, iterator._flat_output_types, iterator._flat_output_shapes
+    )
+
+
+def decoded(element_spec: Any, tensors: list[Any]) -> Any:
+    """The element that `next_tensors` stands for."""
+    return structure.from_compatible_tensor_list(element_spec, tensors)
+
+
+def moved(tensor: Any, device: str) -> Any:
+    """An eager tensor on another device. Between CPUs the memory is shared, and no op runs."""
+    return tensor._copy_to_device(device)
+
+
+def is_synchronous() -> bool:
+    """Whether an op that is called now has run when the call returns."""
+    runtime = context.context()
+    return runtime.executing_eagerly() and not runtime.is_async()
