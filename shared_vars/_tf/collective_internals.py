@@ -2,27 +2,57 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import tensorflow as tf
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
-from tensorflow.python.distribute.device_util import get_host_for_device
+from tensorflow.python.distribute.mirrored_run import _MirroredReplicaThread
 from tensorflow.python.distribute.values import PerReplica
-from tensorflow.python.eager.context import eager_mode
-from tensorflow.python.eager.record import stop_recording
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext as in_xla
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from shared_vars._tf.protos import AttrValue
 
-__all__ = [
-    "CollectiveAllReduce",
-    "PerReplica",
-    "ResourceVariable",
-    "eager_mode",
-    "get_host_for_device",
-    "in_xla",
-    "stop_recording",
-]
+__all__ = ["CollectiveAllReduce", "PerReplica", "in_xla"]
+
+
+def in_replica_thread() -> bool:
+    """Whether a strategy's `run` started this thread."""
+    return isinstance(threading.current_thread(), _MirroredReplicaThread)
+
+
+def orders_its_ops(graph: Any) -> bool:
+    """Whether TensorFlow will keep this graph's uses of a resource in the order of the program."""
+    return bool(graph._add_control_dependencies)
+
+
+def from_caller(key: Hashable, value: Callable[[], Any], default: int) -> Any:
+    """An int32 scalar that `value` gives anew whenever the outermost function is called.
+
+    Unlike `capture_call_time_value`, it passes through conds and loops, and through any graph that
+    is marked `serves_one_caller`. A graph that cannot take a further argument gets `default`.
+    """
+    if tf.executing_eagerly():
+        return value()
+    graph = tf.compat.v1.get_default_graph()
+    while any(getattr(graph, x, False) for x in ("is_control_flow_graph", "serves_one_caller")):
+        graph = graph.outer_graph
+    # The graphs that a tape builds for gradients neither order their ops nor take such arguments.
+    if not (graph.building_function and orders_its_ops(graph)):
+        return tf.constant(default)
+    captures = graph._function_captures
+    if key not in captures.by_ref_internal:
+        with graph.as_default(), tf.control_dependencies(None), tf.device(None):
+            argument = tf.compat.v1.placeholder(tf.int32, [], "collective_group")
+        captures.add_or_replace(
+            key,
+            lambda: [tf.convert_to_tensor(from_caller(key, value, default))],
+            argument,
+            tracetype=tf.TensorSpec([], tf.int32),
+            is_by_ref=True,
+        )
+    return captures.by_ref_internal[key]
 
 
 def keep_in_graph(tensor: Any) -> None:

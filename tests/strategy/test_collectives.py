@@ -186,7 +186,7 @@ def test_gather_outside_a_function():
         assert strategy.gather(values, 0).numpy().tolist() == [1.0] * size + [2.0] * size
 
 
-def test_a_compiled_reduction_takes_its_key_from_its_caller():
+def test_a_compiled_reduction_has_constant_keys():
     """XLA does this on GPUs. On a CPU it cannot run, but it can be traced."""
     strategy = mirrored()
     launcher = strategy.extended._collective_ops._launchers[0]
@@ -194,12 +194,10 @@ def test_a_compiled_reduction_takes_its_key_from_its_caller():
     step = tf.function(lambda x: tf.cond(x > 1, lambda: compiled(x), lambda: x))
     caller = tf.function(lambda x: tf.cond(x > 0, lambda: step(x), lambda: x))
     graph = caller.get_concrete_function(tf.constant(1.0)).graph.as_graph_def()
-    ops = {f.signature.name: {node.op for node in f.node_def} for f in graph.library.function}
-    (inner,) = (found for found in ops.values() if "CollectiveReduceV2" in found)
-    (branch,) = (found for found in ops.values() if "ResourceCountUpTo" in found)
-    assert "ResourceCountUpTo" not in inner
-    assert "StatefulPartitionedCall" in branch
-    assert not any("Placeholder" in found for found in ops.values())
+    ops = [{node.op for node in function.node_def} for function in graph.library.function]
+    (inner,) = (found for found in ops if "CollectiveReduceV2" in found)
+    assert inner <= {"CollectiveReduceV2", "Const", "Identity", "NoOp"}
+    assert not any("Placeholder" in found for found in ops)
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

@@ -1,36 +1,18 @@
-"""Collective keys that survive control flow, threads and several strategies in a process.
-
-All members of a collective must name it by one group key and one instance key, and no two
-collectives in flight, or of different shapes, may share both. TensorFlow feeds instance keys to a
-traced function from Python, one per device and call. Conds and loops cannot pass them on to a
-nested function, a loop reuses one key for every shape, and two threads can interleave their draws.
-Here a counter in the graph hands out a key each time a collective runs.
-"""
+"""Makes TensorFlow's collective classes use our keys and carry every numeric dtype."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import itertools
+import functools
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import collective_internals as internals
 from shared_vars._tf.classes import added, mix_in
-
-_GROUPS_PER_STRATEGY = 64
-# Every worker makes the same multi-worker strategies, but may make local ones of its own.
-_group_bases = {
-    False: itertools.count(1 << 20, _GROUPS_PER_STRATEGY),
-    True: itertools.count(1 << 30, _GROUPS_PER_STRATEGY),
-}
-# Eager collectives keep TensorFlow's instance keys, which count up from 100.
-_JOINT_KEYS = range(1 << 29, 3 << 29)
-_SOLO_KEYS = range(3 << 29, (1 << 31) - 1)
+from shared_vars.strategies.collectives import keys
+from shared_vars.strategies.collectives.carriers import through_collective
+from shared_vars.strategies.collectives.member import Member
 
 
 def reserve_group_keys(strategy: Any) -> None:
@@ -40,151 +22,124 @@ def reserve_group_keys(strategy: Any) -> None:
 
 def reserve_group_keys_for_copy(strategy: Any, memo: dict[int, Any]) -> None:
     """Call before `copy.deepcopy`, under which all copies would use the same keys."""
-    keys = getattr(strategy.extended, "_collective_keys", None)
-    if keys is not None and tf.compat.v1.executing_eagerly_outside_functions():
-        memo[id(keys)] = type(keys)(group_key_start=1 + _new_base(strategy))
+    table = getattr(strategy.extended, "_collective_keys", None)
+    if table is not None and tf.compat.v1.executing_eagerly_outside_functions():
+        memo[id(table)] = type(table)(group_key_start=1 + _new_base(strategy))
 
 
 def _new_base(strategy: Any) -> int:
-    return next(_group_bases[isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)])
+    cluster = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return keys.new_group_base(across_workers=cluster)
 
 
 def set_up(extended: Any) -> None:
     """Call after the strategy's own `__init__`."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return  # TF1 graphs use static keys.
-    counters: dict[object, _Counter] = {}
-
-    def counter(name: object, keys: range, device: str) -> _Counter:
-        if name not in counters:
-            counters[name] = _Counter(keys, device)
-        return counters[name]
-
     for ops in vars(extended).values():
-        if isinstance(ops, internals.CollectiveAllReduce):
-            _form_local_group(ops)
-            mix_in(ops, _JointLaunches)
-            ops._tracing = threading.local()
+        if isinstance(ops, internals.CollectiveAllReduce) and not isinstance(ops, _AllDevices):
+            groups = keys.Groups(ops._launchers[0]._group_key, ops._devices, ops._group_size)
+            mix_in(ops, _AllDevices)
+            ops._tracing = _Tracing()
             for launcher in ops._launchers:
-                mix_in(launcher, _GraphKeys)
-                group, device = launcher._group_key, launcher._device
-                launcher._tracing = ops._tracing
-                launcher._joint = counter(group, _JOINT_KEYS, device)
-                launcher._solo = counter((group, device), _SOLO_KEYS, device)
+                mix_in(launcher, _OneDevice)
+                launcher._groups, launcher._tracing = groups, ops._tracing
 
 
-def _form_local_group(ops: Any) -> None:
-    """Runs a group's first collective, so that no step has to.
-
-    If a replica fails while the others wait for their group to form, TensorFlow aborts every
-    collective in the process for good. Once the group has formed, only that step fails.
-    """
-    if not 1 < len(ops._launchers) == ops._group_size:
-        return
-    ring = tf.distribute.experimental.CommunicationOptions(implementation="RING")  # Not NCCL.
-    zeros = []
-    for launcher in ops._launchers:  # A device that cannot start fails here, before any waits.
-        with tf.init_scope(), tf.device(launcher._device):
-            zeros.append(tf.zeros([]))
-
-    def join(launcher: Any, zero: tf.Tensor) -> None:
-        with internals.eager_mode():
-            launcher.all_reduce(zero, options=ring)
-
-    with ThreadPoolExecutor(ops._group_size) as pool:
-        list(pool.map(join, ops._launchers, zeros))
+class _Tracing(threading.local):
+    shapes_differ = False
+    """Whether the reduction that this thread traces has different static shapes on its devices."""
 
 
-class _Counter:
-    """Hands out each key once, atomically, from the host of `device`."""
-
-    def __init__(self, keys: range, device: str) -> None:
-        self._limit = keys.stop
-        self._device = internals.get_host_for_device(device)
-        with tf.init_scope(), tf.device(self._device):
-            self._next = internals.ResourceVariable(
-                keys.start, trainable=False, dtype=tf.int32, name="collective_key"
-            )
-
-    def draw(self) -> Any:
-        with internals.stop_recording(), tf.device(self._device):
-            return tf.raw_ops.ResourceCountUpTo(
-                resource=self._next.handle, limit=self._limit, T=tf.int32
-            )
-
-
-class _Launch:
-    """A reduction being traced for all local devices: each one's nth collective gets key n."""
-
-    def __init__(self) -> None:
-        self._graph = tf.compat.v1.get_default_graph()
-        self._keys: list[Any] = []
-        self._used: collections.Counter[str] = collections.Counter()
-
-    def key(self, device: str, counter: _Counter) -> Any:
-        if self._used[device] == len(self._keys):
-            # Sparse reductions open a cond per device; the key must be visible in all of them.
-            with self._graph.as_default():
-                self._keys.append(counter.draw())
-        self._used[device] += 1
-        return self._keys[self._used[device] - 1]
-
-
-class _JointLaunches:
+class _AllDevices:
     """For a CollectiveAllReduce."""
 
-    _tracing: threading.local
-
-    def _all_reduce_per_replica_values(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._launch():
-            return super()._all_reduce_per_replica_values(*args, **kwargs)  # type: ignore[misc]
-
-    def _batch_all_gather(self: Any, *args: Any, **kwargs: Any) -> Any:
-        gather = super()._batch_all_gather  # type: ignore[misc]
-
-        def launch() -> Any:
-            with self._launch():
-                return gather(*args, **kwargs)
-
-        # An eager gather is traced in any case. Doing it here puts the launch in that trace.
-        return tf.function(launch, autograph=False)() if tf.executing_eagerly() else launch()
-
-    @added
-    @contextlib.contextmanager
-    def _launch(self) -> Iterator[None]:
-        self._tracing.launch = None if tf.executing_eagerly() else _Launch()
+    def _all_reduce_per_replica_values(self: Any, reduce_op: Any, values: Any, options: Any) -> Any:
+        self._tracing.shapes_differ = not tf.executing_eagerly() and any(
+            getattr(part, "shape", None) != getattr(value.values[0], "shape", None)
+            for value in values
+            for part in value.values
+        )
         try:
-            yield
+            return super()._all_reduce_per_replica_values(reduce_op, values, options)  # type: ignore[misc]
         finally:
-            self._tracing.launch = None
+            self._tracing.shapes_differ = False
 
 
-class _GraphKeys:
-    """For a CollectiveReplicaLauncher."""
+class _OneDevice:
+    """For a CollectiveReplicaLauncher. Eager and compiled collectives stay TensorFlow's."""
 
-    _tracing: threading.local
-    _joint: _Counter
-    _solo: _Counter
-    _device: str
+    def all_reduce(self: Any, value: Any, control_input: Any = None, options: Any = None) -> Any:
+        with tf.device(self._device):
+            value = tf.convert_to_tensor(value)
+            if not _traced_for_runtime():
+                stock = super().all_reduce  # type: ignore[misc]
+                stock = functools.partial(stock, control_input=control_input, options=options)
+                return through_collective(stock, value, self._device, summed=True)
+            may_differ = (
+                self._groups.across_workers
+                or self._tracing.shapes_differ
+                or not value.shape.is_fully_defined()
+            )
+            compare = may_differ and self._group_size > 1
+            return self._member(options).sum(value, compare_sizes=compare)
+
+    def batch_all_reduce(self: Any, packs: Any, options: Any = None) -> Any:
+        """TensorFlow concatenates each pack, which fails if it holds several dtypes."""
+        tensors: list[Any] = []
+        places: dict[tuple[int, Any], list[int]] = {}
+        for number, pack in enumerate(packs):
+            for tensor in pack:
+                places.setdefault((number, getattr(tensor, "dtype", None)), []).append(len(tensors))
+                tensors.append(tensor)
+        packs = [[tensors[at] for at in group] for group in places.values()]
+        sums = super().batch_all_reduce(packs, options)  # type: ignore[misc]
+        by_place = dict(zip((at for group in places.values() for at in group), sums))
+        return [by_place[at] for at in range(len(tensors))]
+
+    def all_gather(self: Any, value: Any, axis: Any, options: Any = None) -> Any:
+        if not _traced_for_runtime():
+            return super().all_gather(value, axis, options)  # type: ignore[misc]
+        with tf.device(self._device):
+            value = tf.convert_to_tensor(value)
+            if isinstance(axis, int) and axis == 0:
+                return self._member(options).concatenate([value])[0]
+            axes, axis = tf.range(tf.rank(value)), tf.cast(axis, tf.int32)
+            swap = tf.where(tf.equal(axes, 0), axis, tf.where(tf.equal(axes, axis), 0, axes))
+            (joined,) = self._member(options).concatenate([tf.transpose(value, swap)])
+            joined = tf.transpose(joined, swap)
+        known_axis = tf.get_static_value(axis)
+        if known_axis is not None and value.shape.rank is not None:
+            joined.set_shape([None if at == known_axis else n for at, n in enumerate(value.shape)])
+        return joined
+
+    def all_reduce_indexed_slices(self: Any, slices: Any, options: Any = None) -> Any:
+        if not _traced_for_runtime():
+            return super().all_reduce_indexed_slices(slices, options)  # type: ignore[misc]
+        with tf.device(self._device):
+            parts = [tf.convert_to_tensor(part) for part in (slices.values, slices.indices)]
+            return tf.IndexedSlices(*self._member(options).concatenate(parts), slices.dense_shape)
+
+    def _all_gather(self: Any, value: Any, options: Any) -> Any:
+        stock = functools.partial(super()._all_gather, options=options)  # type: ignore[misc]
+        with tf.device(self._device):
+            return through_collective(stock, tf.convert_to_tensor(value), self._device)
 
     def _next_instance_key(self) -> Any:
-        if not tf.inside_function():
-            return super()._next_instance_key()  # type: ignore[misc]
-        graph = tf.compat.v1.get_default_graph()
-        if internals.in_xla(graph):
-            return self._key_from_caller(graph)
-        launch = getattr(self._tracing, "launch", None)
-        return self._solo.draw() if launch is None else launch.key(self._device, self._joint)
+        if tf.inside_function() and internals.in_xla(tf.compat.v1.get_default_graph()):
+            return 0  # XLA numbers its collectives itself, and reads only the group key.
+        return super()._next_instance_key()  # type: ignore[misc]
 
     @added
-    def _key_from_caller(self, graph: Any) -> Any:
-        """XLA cannot run the counter, so the compiled function takes the key as an argument."""
-        while graph.is_control_flow_graph:
-            graph = graph.outer_graph
-        spec = tf.TensorSpec([], tf.int32)
-        with graph.as_default(), tf.control_dependencies(None):
-            key = tf.compat.v1.placeholder(spec.dtype, spec.shape)
-        graph._function_captures.add_or_replace(
-            object(), lambda: [self._next_instance_key()], key, tracetype=spec, is_by_ref=True
-        )
-        return key
+    def _member(self: Any, options: Any) -> Member:
+        options = self._options.merge(options)
+        return Member(self._device, self._groups, self._get_ordering_token(), options)
+
+
+def _traced_for_runtime() -> bool:
+    """Whether ops go into a function that TensorFlow's runtime will run, and not XLA."""
+    return (
+        not tf.executing_eagerly()
+        and tf.inside_function()
+        and not internals.in_xla(tf.compat.v1.get_default_graph())
+    )
