@@ -1,47 +1,37 @@
-"""Lets a traced function run a twin of itself when it is called eagerly at top level.
-
-The trace stays as it is: gradients, XLA, exports and callers' control dependencies all need it.
-"""
+"""The insides of tf.functions and their traces."""
 
 from __future__ import annotations
 
-import copy
-import functools
+import importlib
 import itertools
-import operator
-import threading
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.function.capture import capture_container
-from tensorflow.core.function.polymorphism import function_cache
-from tensorflow.python.eager.polymorphic_function import concrete_function, transform
-from tensorflow.python.framework import ops
+from tensorflow.core.function.capture.capture_container import FunctionCaptures
+from tensorflow.core.function.polymorphism.function_cache import FunctionCache
+from tensorflow.python.eager.polymorphic_function import (
+    concrete_function,
+    function_context,
+    polymorphic_function,
+    transform,
+)
+from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops import gradients_util, resource_variable_ops
+from tensorflow.python.profiler import trace
+from tensorflow.python.util.traceback_utils import filter_traceback
 
-from shared_vars._tf import runtime
-from shared_vars._tf.classes import mix_in
-from shared_vars._tf.dispatch import Shortcuts
-
-_BUILDING = threading.RLock()
-
-
-class Planner(Protocol):
-    """Makes a concrete function's twin, or returns None to leave it as it is."""
-
-    def __hash__(self) -> int: ...
-
-    def twin(self, concrete: Any) -> Twin | None: ...
+__all__ = ["EagerTensor", "FunctionCache", "filter_traceback"]
 
 
 def missing_hook() -> str | None:
-    """The first thing that this module needs and this TensorFlow lacks."""
+    """The first thing that merged calls need and this TensorFlow lacks."""
     concrete = concrete_function.ConcreteFunction
     needs = [
         (transform, "CONCRETE_FUNCTION_CALLBACKS"),
         (concrete, "_call_flat"),
         (concrete, "inference_fn"),
-        (ops.EagerTensor, "_summarize_value"),
+        (EagerTensor, "_summarize_value"),
     ]
     return next((f"{owner.__name__}.{x}" for owner, x in needs if not hasattr(owner, x)), None)
 
@@ -49,6 +39,18 @@ def missing_hook() -> str | None:
 def on_every_trace(callback: Callable[[Any], None]) -> None:
     """Shows `callback` every concrete function traced from now on."""
     transform.CONCRETE_FUNCTION_CALLBACKS.append(callback)
+
+
+def is_concrete(fn: Any) -> bool:
+    return isinstance(fn, tf.types.experimental.ConcreteFunction)
+
+
+def is_polymorphic(fn: Any) -> bool:
+    return isinstance(fn, tf.__internal__.function.Function)
+
+
+def is_eager_tensor(value: Any) -> bool:
+    return isinstance(value, EagerTensor)
 
 
 def fixed_captures(concrete: Any) -> dict[int, Any]:
@@ -60,152 +62,12 @@ def fixed_captures(concrete: Any) -> dict[int, Any]:
     return dict(enumerate(leading, first))
 
 
-def is_eager_tensor(value: Any) -> bool:
-    return isinstance(value, ops.EagerTensor)
-
-
-class Twin:
-    """Runs `function_def` in place of a concrete function, without the arguments in `dropped`."""
-
-    def __init__(
-        self,
-        concrete: Any,
-        function_def: Any,
-        callees: Sequence[Any],
-        dropped: Collection[int],
-        *,
-        compiled: bool,
-    ) -> None:
-        like = concrete.inference_fn
-        nested = [runtime.Registered(callee, like) for callee in callees]
-        self._function = runtime.Registered(function_def, like, nested)
-        if compiled:
-            self._function.skip_grappler()
-        captures = fixed_captures(concrete)
-        self._explicit = min(captures, default=None)
-        self._captures = list(captures.values())
-        self._passed = [i for i, at in enumerate(captures) if at not in dropped]
-
-    def fits(self, inputs: Sequence[Any], captures: Sequence[Any]) -> bool:
-        """A caller may swap a function's captures; the twin knows only those it was made for."""
-        return self._explicit in (None, len(inputs)) and all(
-            map(operator.is_, captures, self._captures)
-        )
-
-    def __call__(self, inputs: Sequence[Any], captures: Sequence[Any]) -> Any:
-        passed = [captures[i] for i in self._passed]
-        return self._function.run([*inputs, *passed, *captures[len(self._captures) :]])
-
-
-class _Twinned:
-    """For a ConcreteFunction."""
-
-    _planner: Planner
-    _captured_inputs: list[Any]
-    _twins: list[Twin | None]  # Empty until the first call that could use one.
-
-    @property
-    def captured_inputs(self) -> list[Any]:
-        if set(map(type, self._captured_inputs)) == {ops.EagerTensor}:
-            return list(self._captured_inputs)  # Flattening these would take ten times as long.
-        return super().captured_inputs  # type: ignore[misc]
-
-    def _call_flat(self, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        if runtime.runs_at_once():
-            if not self._twins:
-                with _BUILDING:
-                    self._twins = self._twins or [self._planner.twin(self)]
-            twin = self._twins[0]
-            if twin is not None and twin.fits(tensor_inputs, captured_inputs):
-                return twin(tensor_inputs, captured_inputs)
-        return super()._call_flat(tensor_inputs, captured_inputs)  # type: ignore[misc]
-
-
-class _HashedOnce:
-    """For a FunctionType, whose hash covers every capture and is taken on every call."""
-
-    _hash: int
-
-    def __hash__(self) -> int:
-        if "_hash" not in self.__dict__:
-            self._hash = super().__hash__()
-        return self._hash
-
-
-class _Hooked(Shortcuts):
-    """For a tf.function. The planner is on the class, which is all that a bound method inherits."""
-
-    _planner: ClassVar[Planner]
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._function_cache = _Cache(self._planner)
-
-    def _clone(self, python_function: Any) -> Any:
-        return attach(super()._clone(python_function), self._planner)  # type: ignore[misc]
-
-    def __reduce__(self: Any) -> tuple[Any, ...]:
-        # Pickle finds a class by its name, and this object's class is made at run time.
-        return _blank, (_unhooked(self), self._planner), self.__getstate__()
-
-
-@functools.cache
-def _hooked(planner: Planner) -> type:
-    return type("Hooked", (_Hooked,), {"_planner": planner})
-
-
-def _unhooked(fn: Any) -> type:
-    return next(cls for cls in type(fn).__mro__ if not issubclass(cls, Shortcuts))
-
-
-def _blank(cls: type, planner: Planner) -> Any:
-    fn: Any = object.__new__(cls)
-    mix_in(fn, _hooked(planner))
-    return fn
-
-
-class _Cache(function_cache.FunctionCache):
-    def __init__(self, planner: Planner) -> None:
-        super().__init__()
-        self._planner = planner
-        self.shortcuts: dict[object, Any] = {}
-
-    def add(self, fn: Any, *args: Any, **kwargs: Any) -> None:
-        super().add(attach(fn, self._planner), *args, **kwargs)
-        self.shortcuts = {}
-
-
-def is_concrete(fn: Any) -> bool:
-    return isinstance(fn, tf.types.experimental.ConcreteFunction)
-
-
-def is_polymorphic(fn: Any) -> bool:
-    return isinstance(fn, tf.__internal__.function.Function)
-
-
-def planner_of(fn: Any) -> Any:
-    return fn._planner if isinstance(fn, (_Twinned, _Hooked)) else None
-
-
-def attach(fn: Any, planner: Planner) -> Any:
-    """Gives a concrete function, or every future trace of a tf.function, a twin. Returns `fn`."""
-    if is_concrete(fn):
-        mix_in(fn, _Twinned)
-        fn._planner, fn._twins = planner, []
-        if fn.function_type is not None:
-            mix_in(fn.function_type, _HashedOnce)
-        return fn
-    fn.__class__ = _unhooked(fn)
-    mix_in(fn, _hooked(planner))
-    fn._function_cache = _Cache(planner)
-    fn._function_captures = capture_container.FunctionCaptures()
-    fn._created_variables = fn._variable_creation_config = fn._no_variable_creation_config = None
-    return fn
-
-
-def attached_copy(fn: Any, planner: Planner) -> Any:
-    """As `attach`, but leaves `fn` alone."""
-    return attach(copy.copy(fn), planner)
+def would_be_recorded(concrete: Any, tensors: Sequence[Any]) -> bool:
+    """Whether a tape or an accumulator wants an eager call. As in a call, tapes start to watch."""
+    for variable in concrete.graph.variables:
+        resource_variable_ops.variable_accessed(variable)
+    wanted = gradients_util.PossibleTapeGradientTypes(tensors)
+    return bool(wanted != gradients_util.POSSIBLE_GRADIENT_TYPES_NONE)
 
 
 def options_of(fn: Any) -> dict[str, Any]:
@@ -218,3 +80,45 @@ def options_of(fn: Any) -> dict[str, Any]:
         "experimental_autograph_options": fn._experimental_autograph_options,
         "experimental_attributes": fn._attributes,
     }
+
+
+def forget_traces(fn: Any, cache: Any) -> None:
+    """Has a tf.function trace afresh, into an empty FunctionCache."""
+    fn._function_cache, fn._function_captures = cache, FunctionCaptures()
+    fn._created_variables = fn._variable_creation_config = fn._no_variable_creation_config = None
+
+
+def trace_for(fn: Any, args: Sequence[Any]) -> Any:
+    """As `fn.get_concrete_function`, but the trace is still freed along with `fn`."""
+    return fn._get_concrete_function_garbage_collected(*args)
+
+
+def captures_by_reference(fn: Any) -> bool:
+    return bool(fn._function_captures.capture_types)
+
+
+def count_call_without_tracing(fn: Any) -> None:
+    """TensorFlow warns of frequent retracing by the share of calls that trace."""
+    counter = polymorphic_function._frequent_tracing_detector_manager
+    counter.called_without_tracing(fn._key_for_call_stats)
+
+
+def calling_context() -> Hashable:
+    """What the choice of a trace depends on, apart from the arguments."""
+    return function_context.make_function_context()
+
+
+def dtype_and_shape(value: Any) -> tuple[int, tuple[int, ...]] | None:
+    """Those of an eager tensor, by the quickest way. None for any other value."""
+    return (value._datatype_enum(), value._shape_tuple()) if type(value) is EagerTensor else None
+
+
+def is_profiling() -> bool:
+    return bool(trace.enabled() if callable(trace.enabled) else trace.enabled)
+
+
+def __getattr__(name: str) -> Any:
+    """Functions that version 0.1.0 pickled look for two names here."""
+    if name not in ("_blank", "_Cache"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("shared_vars.functions.hooks"), name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import kernels, op_def_registry
 
 
 @functools.cache
@@ -18,16 +18,26 @@ def _constraints(op: str, device_type: str) -> list[dict[str, frozenset[int]]]:
     ]
 
 
+def op_def(op: str) -> Any:
+    """A registered op's OpDef, or None."""
+    return op_def_registry.get(op)
+
+
+def dtypes(node: Any) -> tuple[int, ...]:
+    """The dtypes in a NodeDef's attributes, which choose among its op's kernels."""
+    return tuple(dtype for name in sorted(node.attr) for dtype in _dtypes_in(node, name))
+
+
+def _dtypes_in(node: Any, name: str) -> list[int]:
+    if name not in node.attr:
+        return []
+    value = node.attr[name]
+    return [value.type] if value.type else list(value.list.type)
+
+
 def supports(node: Any, device_type: str) -> bool:
     """Whether a kernel is registered for a NodeDef's op and dtypes on this type of device."""
-
-    def dtypes(name: str) -> set[int]:
-        if name not in node.attr:
-            return set()
-        value = node.attr[name]
-        return {value.type} if value.type else set(value.list.type)
-
     return any(
-        all(dtypes(name) <= allowed for name, allowed in kernel.items())
+        all(allowed.issuperset(_dtypes_in(node, name)) for name, allowed in kernel.items())
         for kernel in _constraints(node.op, device_type)
     )

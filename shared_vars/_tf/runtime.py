@@ -69,6 +69,16 @@ def runs_at_once() -> bool:
     )
 
 
+def is_async() -> bool:
+    """Whether eager calls are queued, and return before they have run."""
+    return bool(context.context().is_async())
+
+
+def wait() -> None:
+    """Blocks until this thread's queued calls have run."""
+    context.context().executor.wait()
+
+
 def definition(name: str) -> Any:
     """The FunctionDef registered under a name, or None."""
     runtime = context.context()
@@ -100,7 +110,7 @@ class Registered(atomic_function.AtomicFunction):
         return self._like.graph_debug_info
 
     def skip_grappler(self) -> None:
-        """XLA gets a function that is called eagerly as it was traced. It must get ours so too."""
+        """TensorFlow skips Grappler for a compiled function, so a caller of one must as well."""
         config = tf.compat.v1.ConfigProto()
         config.CopyFrom(context.context().config)
         config.graph_options.rewrite_options.disable_meta_optimizer = True

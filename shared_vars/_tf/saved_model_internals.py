@@ -15,7 +15,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import (
 )
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import ops
 from tensorflow.python.saved_model import function_deserialization, nested_structure_coder
 from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
 from tensorflow.python.trackable import base, resource
@@ -33,11 +33,6 @@ __all__ = [
 def collection_type(key: str) -> Any:
     """The proto class in which a collection's items are serialized, or None."""
     return ops.get_collection_proto_type(key)
-
-
-def op_def(op: str) -> Any:
-    """A registered op's OpDef, or None."""
-    return op_def_registry.get(op)
 
 
 def type_spec(info: TensorInfo) -> tf.TypeSpec:

@@ -9,11 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, functions, initial_values
-from shared_vars.functions import capabilities
+from shared_vars._tf import autograph, functions, initial_values, keras_steps
+from shared_vars.functions import capabilities, hooks, keras_calls
 from shared_vars.functions.merged_call import Planner
-from shared_vars.rewrite.merge_report import Report
-from shared_vars.rewrite.options import Mode, checked_mode
+from shared_vars.rewrite import Mode, Report, checked_mode
 
 
 @autograph.unconverted
@@ -32,7 +31,7 @@ def function(fn: Any = None, *, merge: Mode = "auto", **tf_function_options: Any
     Args:
         fn: A Python function, a `tf.function` or a concrete function; it is not changed. Without
             one, the result is a decorator.
-        merge: "auto", "all" or "off".
+        merge: "auto", "all", or "off" for a plain `tf.function` that no strategy merges.
         **tf_function_options: As for `tf.function`. They override those of an existing one.
     """
     planner = Planner(checked_mode(merge))
@@ -51,8 +50,8 @@ def function(fn: Any = None, *, merge: Mode = "auto", **tf_function_options: Any
             {**functions.options_of(fn), **tf_function_options},
         )
     elif functions.is_polymorphic(fn) or functions.is_concrete(fn):
-        return functions.attached_copy(fn, planner)
-    return functions.attach(tf.function(fn, **tf_function_options), planner)
+        return hooks.copy_of(fn, merge)
+    return hooks.install(tf.function(fn, **tf_function_options), planner)
 
 
 def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -67,26 +66,43 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     [(2, 2)]
 
     Args:
-        fn: A `shared_vars.function`, a `tf.function`, a concrete function or a Python function.
-        *args: The call's arguments, or TensorSpecs for them.
+        fn: A `shared_vars.function`, a `tf.function`, a concrete function, a Python function, or
+            a Keras model's `train_function`, `test_function` or `predict_function`.
+        *args: The call's arguments, or TensorSpecs for them. Keras's functions take an iterator.
         **kwargs: Likewise.
     """
     if not callable(fn):
-        raise TypeError(f"fn must be callable, not {type(fn).__name__}.")
-    if not functions.is_concrete(fn):
-        traced = fn if functions.is_polymorphic(fn) else tf.function(fn)
-        fn = initial_values.concrete_function(traced, *args, **kwargs)
-    planner = functions.planner_of(fn)
-    report = (planner or Planner("auto")).plan(fn).report
+        hint = " Keras makes a model's functions in fit, evaluate and predict." * (fn is None)
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}.{hint}")
+    steps = keras_steps.steps_of(fn)
+    if steps is not None and len(args) + len(kwargs) == 1:
+        if steps.model.run_eagerly:
+            return Report(notes=("Not merged: the model is compiled with run_eagerly=True.",))
+        fn, data = keras_calls.traced_call(steps, *args, *kwargs.values())
+        args, kwargs = (data,), {}
+    concrete = fn if functions.is_concrete(fn) else _trace(fn, args, kwargs)
+    planner = hooks.planner_of(concrete)
+    report = (planner or Planner("auto")).plan(concrete).report
     if planner is None:
         note = "This function runs unmerged. With shared_vars.function it would run like this:"
         return dataclasses.replace(report, notes=(note, *report.notes))
     return report
 
 
+def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
+    traced = fn if functions.is_polymorphic(fn) else tf.function(fn)
+    try:
+        return initial_values.concrete_function(traced, *args, **kwargs)
+    except StopIteration as error:
+        raise TypeError(
+            "fn raised StopIteration as it was traced, so it is a Python loop over data and not "
+            "one step. Pass the tf.function that it calls, or the model's train_function itself."
+        ) from error
+
+
 def adopt(fn: Any, merge: Mode) -> None:
-    """Puts a tf.function or a concrete function on the merged path, in place."""
-    functions.attach(fn, Planner(merge))
+    """Sets the mode of a tf.function or a concrete function, in place."""
+    hooks.install(fn, Planner(merge))
 
 
 @functools.cache
@@ -94,6 +110,8 @@ def merge_plain_functions(mode_for: Callable[[list[Any]], Mode | None]) -> None:
     """From now on, merges each new trace for whose captured handles `mode_for` gives a mode."""
 
     def consider(concrete: Any) -> None:
+        if hooks.planner_of(concrete) is not None:
+            return
         mode = mode_for([x for x in concrete.graph.external_captures if x.dtype == tf.resource])
         if mode is not None:
             adopt(concrete, mode)

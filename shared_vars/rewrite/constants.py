@@ -1,4 +1,4 @@
-"""Makes equal small constants one per device."""
+"""Replaces equal small constants with one for each device."""
 
 from __future__ import annotations
 
@@ -18,32 +18,32 @@ _PLAIN_ATTRS = frozenset({"dtype", "value", "_output_shapes"})
 
 
 def share_constants(scope: Scope, edit: Edit, needs: Needs) -> Iterator[Entry]:
-    body = scope.body
-    awaited = {name for controls in body.controls.values() for name in controls}
+    view = scope.view
+    awaited = {name for controls in view.controls.values() for name in controls}
     groups = collections.defaultdict(list)
-    for name, node in body.nodes.items():
+    for name, node in view.nodes.items():
         if (
             node.op == "Const"
             and needs(name)
             and not (node.input or name in awaited or edit.is_named(name))
             and _PLAIN_ATTRS.issuperset(node.attr)
             and node.attr["value"].ByteSize() <= _LARGEST
-            and not rounding.constant_may_be_summed(body, node)
+            and not rounding.constant_may_be_summed(view, node)
         ):
             # The placer puts a constant that has no device with its consumers.
-            devices = node.device or frozenset(body.nodes[x].device for x in body.consumers[name])
+            devices = node.device or frozenset(view.nodes[x].device for x in view.consumers[name])
             groups[devices, node.attr["value"].SerializeToString(deterministic=True)].append(node)
 
     for equal in groups.values():
         if len(equal) == 1:
             continue
-        # Under one of the old names, feeding it would silently feed all the others too.
+        # It gets a new name. With an old one, feeding that node would feed the others too.
         shared = NodeDef()
         shared.CopyFrom(equal[0])
         shared.name = edit.new_name("shared_constant", (node.name for node in equal))
         edit.put(shared)
         for node in equal:
-            edit.supersede(node, "output", body.tensor(shared.name, "output"), shared.name)
+            edit.supersede(node, "output", view.tensor(shared.name, "output"), shared.name)
         for node in equal[1:]:
-            device = placement.label(node.device)
+            device = placement.device_label(node.device)
             yield Entry("constant", node.name, device, shared=True, fetches=needs(node.name))

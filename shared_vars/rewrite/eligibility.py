@@ -11,7 +11,8 @@ import tensorflow as tf
 from shared_vars._tf import kernels
 from shared_vars._tf.protos import NodeDef
 from shared_vars.rewrite import rounding, variables
-from shared_vars.rewrite.handle_analysis import Flow, Scope, is_compiled
+from shared_vars.rewrite.call_ops import COMPILED, is_compiled
+from shared_vars.rewrite.handle_analysis import HandleAnalysis, Scope
 from shared_vars.rewrite.options import Options
 from shared_vars.rewrite.placement import Place
 from shared_vars.rewrite.variables import Variable
@@ -31,9 +32,9 @@ _VARIABLE_OPS = (
 
 @dataclasses.dataclass(frozen=True)
 class Eligibility:
-    """Judges the variables of one flow. `initial` names the nodes that initializers need."""
+    """Judges the variables of one analysis. `initial` names the nodes that initializers need."""
 
-    flow: Flow
+    analysis: HandleAnalysis
     places: Mapping[Variable, Place]
     options: Options
     initial: Collection[str] = ()
@@ -43,9 +44,9 @@ class Eligibility:
         if reason := self._of_handle(variable):
             return reason
         # A captured handle keeps its variable alive. One made from a name does not.
-        if variable in self.flow.lost:
+        if variable in self.analysis.lost:
             return "its handle is returned, or cannot be followed"
-        for _, user in self.flow.users[variable]:
+        for _, user in self.analysis.users[variable]:
             if not user.op.startswith(_VARIABLE_OPS):
                 return f"{user.op} takes its handle, and may keep it"
         return None
@@ -64,7 +65,7 @@ class Eligibility:
 
     def of_read(self, scope: Scope, node: NodeDef) -> str | None:
         """For moving a read at all, whether to merge it or to share it."""
-        handle = scope.handles.get(scope.body.data[node.name][0])
+        handle = scope.handles.get(scope.view.data[node.name][0])
         if node.op == variables.READS_OP:
             return "already merged"
         if handle is None:
@@ -72,18 +73,18 @@ class Eligibility:
         if reason := self._of_variable[handle.variable] or scope.sealed:
             return reason
         if is_compiled(node):
-            return "compiled by XLA"
+            return COMPILED
         if self.options.auto_clustering:
             return "it would break up XLA's automatic clusters"
         if not handle.direct:
             return "its handle comes through control flow or another op"
         if node.attr["dtype"].type != handle.variable.dtype:
             return "its dtype is not the variable's"
-        if scope is self.flow.top and node.name in self.initial:
+        if scope is self.analysis.top and node.name in self.initial:
             return "an initializer needs it, perhaps before the other variables have values"
-        if not scope.body.is_function and node.name == handle.variable.snapshot:
+        if not scope.view.is_function and node.name == handle.variable.snapshot:
             return "it is the variable's snapshot, which importing a collection looks for"
-        earlier = (scope.body.nodes.get(name) for name in scope.body.controls[node.name])
+        earlier = (scope.view.nodes.get(name) for name in scope.view.controls[node.name])
         if any(n is not None and n.op in ("ReadVariableOp", variables.READS_OP) for n in earlier):
             return "it is ordered after another read"
         return None
@@ -92,20 +93,21 @@ class Eligibility:
         self, scope: Scope, reads: Sequence[NodeDef], variable: Variable
     ) -> str | None:
         """For putting a read that may move, or several that are now one, into a merged op."""
-        device_type = self.places[variable].device_type
-        cautious = device_type == "CPU" and self.options.merge != "all"
-        if cautious and len(reads) == 1 and rounding.read_may_be_summed(scope.body, reads[0]):
+        place = self.places[variable]
+        cautious = place.device_type == "CPU" and self.options.merge != "all"
+        if cautious and len(reads) == 1 and rounding.read_may_be_summed(scope.view, reads[0]):
             return "keeping its rounding takes an op, so a CPU would gain nothing"
         if variable.size is None:
             return "its size is not known"
         if variable.size > LARGEST_MERGED_READ:
             return f"it is over {LARGEST_MERGED_READ >> 20} MiB"
+        device_type = place.accelerator or "CPU"
         if not kernels.supports(variables.reads_node("", [], [variable]), device_type):
             return f"{device_type} has no kernel for a merged read"
         return None
 
     def _of_handle(self, variable: Variable) -> str | None:
-        device_type = self.places[variable].device_type
+        device_type = self.places[variable].accelerator or "CPU"
         if self._of_variable[variable] or _has_handles_kernel(variable.dtype, device_type):
             return self._of_variable[variable]
         return f"{device_type} has no kernel for merged {tf.as_dtype(variable.dtype).name} handles"
@@ -117,19 +119,13 @@ class Eligibility:
     def _judge(self, variable: Variable) -> str | None:
         if self.options.merge == "off":
             return OFF
-        if variable in self.flow.pinned:
-            return self.flow.pinned[variable]
+        if variable in self.analysis.pinned:
+            return self.analysis.pinned[variable]
         if variable.dtype == tf.variant.as_datatype_enum:
             return "it holds a variant, whose element type a merged op would lose"
-        # The placer moves an op without a kernel to the CPU, and all that is tied to it as well.
-        device_type = self.places[variable].device_type
-        if device_type != "CPU":
-            handle = NodeDef(op="VarHandleOp")
-            handle.attr["dtype"].type = variable.dtype
-            users = (node for scope, node in self.flow.users[variable] if not scope.sealed)
-            for node in (handle, *users):
-                if not kernels.supports(node, device_type):
-                    return f"{device_type} has no kernel for its {node.op}"
+        place = self.places[variable]
+        if place.device_type != "CPU" and place.unsupported:
+            return f"{place.device_type} has no kernel for its {max(place.unsupported)[0]}"
         return None
 
 

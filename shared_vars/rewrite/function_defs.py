@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from shared_vars._tf.protos import FunctionDef
+from shared_vars.rewrite.call_ops import is_compiled
 from shared_vars.rewrite.eligibility import Eligibility
-from shared_vars.rewrite.graph_view import Body, Edit
-from shared_vars.rewrite.handle_analysis import Flow, Handle, Library, Scope, is_compiled
+from shared_vars.rewrite.graph_view import Edit, GraphView, Library
+from shared_vars.rewrite.handle_analysis import Handle, HandleAnalysis, Scope
 from shared_vars.rewrite.merge_report import Report
 from shared_vars.rewrite.options import Options
 from shared_vars.rewrite.passes import Rewrite, needed_by
@@ -41,17 +42,19 @@ def merge_function(
     if is_compiled(function):
         function = _caller_of(function)
     names = [argument.name for argument in function.signature.input_arg]
-    top = Scope(Body(function), {names[at]: Handle(variable) for at, variable in captures.items()})
-    flow = Flow(top, library)
+    top = Scope(
+        GraphView(function), {names[at]: Handle(variable) for at, variable in captures.items()}
+    )
+    analysis = HandleAnalysis(top, library)
     sources = {variable: names[at] for at, variable in captures.items()}
-    rules = Eligibility(flow, places(flow, sources, options.device_type), options)
+    rules = Eligibility(analysis, places(analysis, sources, options.device_type), options)
 
-    rewrite = Rewrite(rules, Edit(top.body), needed_by(top, _CALL))
+    rewrite = Rewrite(rules, Edit(top.view), needed_by(top, _CALL))
     tensors = rewrite.merge_handles({v: rules.of_capture(v) for v in sources}, lambda _: _CALL)
     dropped = frozenset(at for at, variable in captures.items() if variable in tensors)
     for at in dropped:
         rewrite.edit.rewire(names[at], tensors[captures[at]])
-    rewrite.rewrite_bodies()
+    rewrite.rewrite_scopes()
 
     report = Report(tuple(rewrite.entries))
     if not rewrite.edit:

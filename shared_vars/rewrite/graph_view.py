@@ -5,10 +5,12 @@ from __future__ import annotations
 import collections
 import functools
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Optional
 
 from shared_vars._tf.protos import FunctionDef, NodeDef
+
+Library = Callable[[str], Optional[FunctionDef]]  # Looks a function up by its name.
 
 
 def producer(tensor: str) -> str:
@@ -26,7 +28,7 @@ def digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:12]
 
 
-class Body:
+class GraphView:
     """The nodes of a graph or a function.
 
     Attributes:
@@ -50,7 +52,7 @@ class Body:
             self.controls[name] = controls
 
     def tensor(self, node: str, output: str, index: int = 0) -> str:
-        """How this body spells element `index` of the one output that a node's op declares."""
+        """How an input here spells element `index` of the one output that a node's op declares."""
         if self.is_function:
             return f"{node}:{output}:{index}"
         return f"{node}:{index}" if index else node
@@ -104,11 +106,29 @@ class Body:
         return {name for node in self.nodes.values() for name in colocated_with(node)}
 
 
-class Edit:
-    """Changes to a body, made in a copy by `apply`."""
+def reached(
+    start: GraphView, roots: Iterable[str], library: Library
+) -> Iterator[tuple[GraphView, NodeDef]]:
+    """The nodes that running `roots` may run, in `start` and in the functions that it calls."""
+    stack = [(start, start.upstream(map(producer, roots)))]
+    seen = set()
+    while stack:
+        view, needed = stack.pop()
+        for node in map(view.nodes.__getitem__, needed):
+            yield view, node
+            named = (f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func))
+            for name in (node.op, *filter(None, named)):
+                if name not in seen and (function := library(name)) is not None:
+                    callee = GraphView(function)
+                    stack.append((callee, callee.live))
+                seen.add(name)
 
-    def __init__(self, body: Body, keep: Collection[str] = ()) -> None:
-        self.body = body
+
+class Edit:
+    """Changes to a graph or a function, made in a copy by `apply`."""
+
+    def __init__(self, view: GraphView, keep: Collection[str] = ()) -> None:
+        self.view = view
         self._keep = keep
         self._nodes: dict[str, NodeDef | None] = {}  # Replaced, added or (None) removed.
         self._rewired: dict[str, str] = {}
@@ -120,12 +140,12 @@ class Edit:
 
     def is_named(self, name: str) -> bool:
         """Whether something other than an edge refers to a node."""
-        return name in self._keep or name in self.body.anchors
+        return name in self._keep or name in self.view.anchors
 
     def new_name(self, stem: str, members: Iterable[str]) -> str:
-        """Stateful nodes of one name share a kernel in a Session, so the members decide it."""
+        """An unused name that depends on the members: a Session has one kernel for each name."""
         name = f"{stem}_{digest(member.encode() for member in members)}"
-        while name in self.body.nodes or name in self._nodes:
+        while name in self.view.nodes or name in self._nodes:
             name += "_"
         return name
 
@@ -149,7 +169,7 @@ class Edit:
         A node whose name is in use becomes an Identity, so it can still be fetched and fed. With
         `pin_on`, it becomes an Identity on that device that Grappler may not remove.
         """
-        body, old = self.body, self.body.tensor(node.name, output)
+        view, old = self.view, self.view.tensor(node.name, output)
         if pin_on is not None or self.is_named(node.name):
             alias = NodeDef(name=node.name, op="Identity", input=[tensor], device=pin_on)
             alias.attr["T"].type = node.attr["dtype"].type
@@ -157,31 +177,31 @@ class Edit:
             if pin_on is not None:
                 alias.attr["_grappler_do_not_remove"].b = True
             self.put(alias)
-            self.rewire(old, body.tensor(node.name, "output"))
+            self.rewire(old, view.tensor(node.name, "output"))
         else:
             self._nodes[node.name] = None
             self.rewire(old, tensor)
-        if body.is_function or not self.is_named(node.name):
+        if view.is_function or not self.is_named(node.name):
             self._stand_ins[node.name] = stand_in
 
     def apply(self) -> Any:
         """The edited GraphDef or FunctionDef."""
-        body, field = self.body, "node_def" if self.body.is_function else "node"
-        rest = {f.name: value for f, value in body.proto.ListFields() if f.name != field}
-        result = type(body.proto)(**rest)
+        view, field = self.view, "node_def" if self.view.is_function else "node"
+        rest = {f.name: value for f, value in view.proto.ListFields() if f.name != field}
+        result = type(view.proto)(**rest)
         nodes = getattr(result, field)
         changed = self._rewired.keys() | self._stand_ins.keys()
-        for name, node in {**body.nodes, **self._nodes}.items():
+        for name, node in {**view.nodes, **self._nodes}.items():
             if node is None:
                 continue
             nodes.append(node)
             if name in self._exempt:
                 continue
             if name in self._nodes or not (
-                changed.isdisjoint(body.data[name]) and changed.isdisjoint(body.controls[name])
+                changed.isdisjoint(view.data[name]) and changed.isdisjoint(view.controls[name])
             ):
                 nodes[-1].input[:] = self._inputs(node.input)
-        if body.is_function:
+        if view.is_function:
             self._remap_results(result)
         return result
 
@@ -192,7 +212,7 @@ class Edit:
             if tensor.startswith("^"):
                 controls["^" + self._stand_ins.get(tensor[1:], tensor[1:])] = None
             else:
-                key = tensor if self.body.is_function else tensor.removesuffix(":0")
+                key = tensor if self.view.is_function else tensor.removesuffix(":0")
                 data.append(self._rewired.get(key, tensor))
         return [*data, *controls]
 

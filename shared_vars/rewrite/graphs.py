@@ -10,11 +10,10 @@ from typing import Union
 import tensorflow as tf
 
 from shared_vars._tf.protos import FunctionDef, GraphDef, NodeDef
-from shared_vars.functions import capabilities
-from shared_vars.rewrite import variables
+from shared_vars.rewrite import requirements, variables
 from shared_vars.rewrite.eligibility import Eligibility
-from shared_vars.rewrite.graph_view import Body, Edit, copy_attrs, producer
-from shared_vars.rewrite.handle_analysis import ALIAS_OP, Flow, Handle, Scope
+from shared_vars.rewrite.graph_view import Edit, GraphView, copy_attrs, producer
+from shared_vars.rewrite.handle_analysis import ALIAS_OP, Handle, HandleAnalysis, Scope
 from shared_vars.rewrite.merge_report import Report
 from shared_vars.rewrite.options import Mode, Options, checked_mode
 from shared_vars.rewrite.passes import Rewrite
@@ -50,6 +49,7 @@ def merge_graph(
             constants can lose their names; variables and all other nodes keep theirs.
         merge: "auto", "all" or "off".
         device_type: Where variables that have no device will run: "CPU", "GPU" or "TPU".
+            It decides what is worth merging. On any machine, each variable keeps its device.
     """
     if not isinstance(graph_def, GraphDef):
         raise TypeError(
@@ -59,27 +59,42 @@ def merge_graph(
     if not isinstance(device_type, str) or device_type.upper() not in ("CPU", "GPU", "TPU"):
         raise ValueError(f"device_type must be 'CPU', 'GPU' or 'TPU', not {device_type!r}.")
     options = Options(checked_mode(merge), device_type.upper())
-    body = Body(graph_def)
+    view = GraphView(graph_def)
     if isinstance(fetches, Mapping):
-        runs = {key: _nodes(body, names, "fetches") for key, names in fetches.items()}
+        runs = {key: _nodes(view, names, "fetches") for key, names in fetches.items()}
     else:
-        runs = {name: [name] for name in _nodes(body, fetches, "fetches")}
+        runs = {name: [name] for name in _nodes(view, fetches, "fetches")}
     if not runs:
         raise ValueError("fetches is empty. List the tensors or ops that you will run.")
-    notes = []
-    if options.merge != "off" and (lack := capabilities.graphs()):
-        options, notes = dataclasses.replace(options, merge="off"), [lack]
-    merged, report = _merge(
-        body, runs, _nodes(body, feeds, "feeds"), _nodes(body, keep, "keep"), options
+    return rewrite_graph(
+        view, runs, _nodes(view, feeds, "feeds"), _nodes(view, keep, "keep"), options, {}
     )
-    if any(node.op in ("Variable", "VariableV2") for node in body.nodes.values()):
+
+
+def rewrite_graph(
+    view: GraphView,
+    runs: Mapping[str, list[str]],
+    feeds: list[str],
+    keep: list[str],
+    options: Options,
+    left_alone: Mapping[str, str],
+) -> tuple[GraphDef, Report]:
+    """`merge_graph`, for names of nodes that the graph is known to have.
+
+    `left_alone` gives the handle ops whose variables must stay as they are, each with its reason.
+    """
+    notes = []
+    if options.merge != "off" and (lack := requirements.missing_kernel()):
+        options, notes = dataclasses.replace(options, merge="off"), [lack]
+    merged, report = _merge(view, runs, feeds, keep, options, left_alone)
+    if any(node.op in ("Variable", "VariableV2") for node in view.nodes.values()):
         notes.append(
             "Ref variables have no handles or reads, so there is nothing of them to merge."
         )
     return merged, Report(report.entries, tuple(notes))
 
 
-def _nodes(body: Body, names: Names, role: str) -> list[str]:
+def _nodes(view: GraphView, names: Names, role: str) -> list[str]:
     if isinstance(names, (str, tf.Tensor)) or not isinstance(names, Iterable):
         names = [names]
     nodes = []
@@ -87,47 +102,53 @@ def _nodes(body: Body, names: Names, role: str) -> list[str]:
         name = getattr(item, "name", item)
         if not isinstance(name, str):
             raise TypeError(f"{role} must hold tensors, ops or their names, not {item!r}.")
-        if producer(name) not in body.nodes:
+        if producer(name) not in view.nodes:
             raise ValueError(f"{role} names {name!r}, but the graph has no such node.")
         nodes.append(producer(name))
     return nodes
 
 
 def _merge(
-    body: Body, runs: Mapping[str, list[str]], feeds: list[str], keep: list[str], options: Options
+    view: GraphView,
+    runs: Mapping[str, list[str]],
+    feeds: list[str],
+    keep: list[str],
+    options: Options,
+    left_alone: Mapping[str, str],
 ) -> tuple[GraphDef, Report]:
     handles, sources = {}, {}
-    for name, node in body.nodes.items():
+    for name, node in view.nodes.items():
         if node.op in ("VarHandleOp", variables.HANDLES_OP):
             for at, variable in enumerate(variables.made_by(node)):
-                handles[body.tensor(name, "", at)] = Handle(variable, direct=not node.input)
+                handles[view.tensor(name, "", at)] = Handle(variable, direct=not node.input)
                 sources[variable] = name
-    library = {function.signature.name: function for function in body.proto.library.function}
-    flow = Flow(Scope(body, handles), library.get)
-    needs = _needs(body, runs, feeds)
+    library = {function.signature.name: function for function in view.proto.library.function}
+    analysis = HandleAnalysis(Scope(view, handles), library.get)
+    analysis.pinned.update({v: left_alone[x] for v, x in sources.items() if x in left_alone})
+    needs = _needs(view, runs, feeds)
     # An assignment that no fetch runs may be an initializer, run while others have no value yet.
     assignments = (
         name
-        for name, node in body.nodes.items()
+        for name, node in view.nodes.items()
         if node.op in ("Assign", "AssignVariableOp") and name not in needs
     )
-    initial = body.upstream(assignments, controls=False)
-    rules = Eligibility(flow, places(flow, sources, options.device_type), options, initial)
+    initial = view.upstream(assignments, controls=False)
+    rules = Eligibility(analysis, places(analysis, sources, options.device_type), options, initial)
 
     named = {*feeds, *keep, *(name for run in runs.values() for name in run)}
-    rewrite = Rewrite(rules, Edit(body, named), lambda name: needs.get(name, frozenset()))
-    used = _fetches_by_variable(flow.top, needs)
+    rewrite = Rewrite(rules, Edit(view, named), lambda name: needs.get(name, frozenset()))
+    used = _fetches_by_variable(analysis.top, needs)
     tensors = rewrite.merge_handles(
-        {v: rules.of_handle_op(v, body.nodes[name]) for v, name in sources.items()},
+        {v: rules.of_handle_op(v, view.nodes[name]) for v, name in sources.items()},
         lambda variable: used[variable],
     )
     for variable, tensor in tensors.items():
-        rewrite.edit.put(_alias(body.nodes[sources[variable]], tensor))
-        if not body.controls.get(variable.snapshot):
+        rewrite.edit.put(_alias(view.nodes[sources[variable]], tensor))
+        if not view.controls.get(variable.snapshot):
             rewrite.edit.leave(variable.snapshot)
         if sources[variable] not in named:
             rewrite.edit.rewire(sources[variable], tensor)
-    rewrite.rewrite_bodies()
+    rewrite.rewrite_scopes()
 
     merged = rewrite.edit.apply()
     added = {**rewrite.functions, ALIAS_OP: _alias_function()} if tensors else rewrite.functions
@@ -138,15 +159,15 @@ def _merge(
 
 
 def _needs(
-    body: Body, runs: Mapping[str, list[str]], feeds: Collection[str]
+    view: GraphView, runs: Mapping[str, list[str]], feeds: Collection[str]
 ) -> dict[str, frozenset[str]]:
     """The fetches that need each node, and the feeds that would spare it."""
     labels = collections.defaultdict(list)
     for label, roots in runs.items():
-        for name in body.upstream(roots):
+        for name in view.upstream(roots):
             labels[name].append(label)
     for feed in feeds:
-        for name in body.upstream([feed]):
+        for name in view.upstream([feed]):
             if name in labels:
                 labels[name].append(f"unless {feed} is fed")
     return {name: frozenset(found) for name, found in labels.items()}
@@ -157,7 +178,7 @@ def _fetches_by_variable(
 ) -> dict[Variable, frozenset[str]]:
     used: dict[Variable, frozenset[str]] = collections.defaultdict(frozenset)
     for name, fetches in needs.items():
-        for tensor in top.body.data[name]:
+        for tensor in top.view.data[name]:
             if tensor in top.handles:
                 used[top.handles[tensor].variable] |= fetches
     return used

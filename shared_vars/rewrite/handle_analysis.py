@@ -1,35 +1,26 @@
-"""Follows variables' handles through a body and into the functions that it calls."""
+"""Follows variables' handles through a graph or a function, and into all that it calls."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Generator, Mapping
-from typing import NamedTuple, Optional
+from collections.abc import Generator, Mapping
+from typing import NamedTuple
 
-from shared_vars._tf.protos import FunctionDef, NodeDef
-from shared_vars.rewrite.graph_view import Body
+from shared_vars._tf.protos import NodeDef
+from shared_vars.rewrite import call_ops
+from shared_vars.rewrite.graph_view import GraphView, Library
+from shared_vars.rewrite.kernel_state import op_with_state
 from shared_vars.rewrite.variables import Variable
-
-Library = Callable[[str], Optional[FunctionDef]]
 
 ALIAS_OP = "SharedVarsHandle"  # What a merged graph has in place of each VarHandleOp.
 
-# Op: the attributes that name its functions, and how many inputs are not passed on to them.
-_CALLS = {
-    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall"), (("f",), 0)),
-    **dict.fromkeys(("If", "StatelessIf"), (("then_branch", "else_branch"), 1)),
-    **dict.fromkeys(("Case", "StatelessCase"), (("branches",), 1)),
-    **dict.fromkeys(("While", "StatelessWhile"), (("cond", "body"), 0)),
-}
 _FORWARDING = frozenset({"Identity", "IdentityN", "Enter", "Exit", "Switch", ALIAS_OP})
-_CLUSTER_ATTRS = ("_tpu_replicate", "_replication_info", "_xla_compile_id")
-_CLUSTER_OPS = ("TPUReplicatedInput", "TPUPartitioned", "TPUExecute", "XlaLaunch")
 
 
 class Handle(NamedTuple):
-    """A variable's handle. A direct one is ready, and alive, whenever its body runs."""
+    """A variable's handle. A direct one is ready, and alive, whenever its scope runs."""
 
     variable: Variable
     direct: bool = True
@@ -46,40 +37,44 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Scope:
-    """A body, as called with certain variables. `sealed` says why it must not be rewritten."""
+    """A graph, or a function as it is called with certain variables.
 
-    body: Body
+    Attributes:
+        view: Its nodes.
+        handles: The tensors that are known to be variables' handles.
+        sealed: Why it must not be rewritten.
+        default_device: Where its nodes without a device run, if it is known.
+        placed_with_top: Whether a Session places its nodes together with the top graph's.
+        calls: The functions that it calls.
+    """
+
+    view: GraphView
     handles: dict[str, Handle]
     sealed: str | None = None
+    default_device: str = ""
+    placed_with_top: bool = True
     calls: list[Call] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def callers(self) -> set[str]:
-        """The nodes that call functions. Use it once the flow is complete."""
+        """The nodes that call functions. Use it once the analysis is complete."""
         return {call.node for call in self.calls}
 
     def returned(self) -> dict[int, Variable]:
-        results = enumerate(self.body.results)
+        results = enumerate(self.view.results)
         return {at: self.handles[x].variable for at, x in results if x in self.handles}
-
-
-def in_cluster(node: NodeDef) -> bool:
-    return node.op.startswith(_CLUSTER_OPS) or any(key in node.attr for key in _CLUSTER_ATTRS)
-
-
-def is_compiled(item: NodeDef | FunctionDef) -> bool:
-    return any(key in item.attr and item.attr[key].b for key in ("_XlaMustCompile", "_XlaCompile"))
 
 
 _Walk = Generator["_Walk", None, None]
 
 
-class Flow:
+class HandleAnalysis:
     """What happens to each variable that enters `top`.
 
     Attributes:
         scopes: Every scope, each after those that it calls, so `top` is the last.
         users: The nodes that take each variable's handle, other than to pass it on.
+        forwarders: The nodes that pass it on, other than calls.
         pinned: Why a variable's handle and reads must all stay as they are.
         lost: The variables whose handles go where they cannot be followed.
     """
@@ -88,12 +83,14 @@ class Flow:
         self.top = top
         self.scopes: list[Scope] = []
         self.users: dict[Variable, list[tuple[Scope, NodeDef]]] = collections.defaultdict(list)
+        self.forwarders: dict[Variable, list[tuple[Scope, NodeDef]]] = collections.defaultdict(list)
         self.pinned: dict[Variable, str] = {}
         self.lost: set[Variable] = set()
         self._library = library
-        self._bodies: dict[str, Body | None] = {}
+        self._op_with_state = functools.cache(lambda view: op_with_state(view, library))
+        self._views: dict[str, GraphView | None] = {}
         self._known: dict[object, Scope] = {}
-        self._open: set[Body] = set()
+        self._open: set[GraphView] = set()
 
         walks = [self._walk(top)]  # Functions may nest deeper than Python may recurse.
         while walks:
@@ -104,31 +101,36 @@ class Flow:
                 walks.append(nested)
         self.lost.update(top.returned().values())
 
+    def is_function(self, op: str) -> bool:
+        """Whether an op is a call of the library's function of that name."""
+        return self._view(op) is not None
+
     def _walk(self, scope: Scope) -> _Walk:
-        body, handles = scope.body, scope.handles
-        self._open.add(body)
-        for name in body.upstream(body.nodes, controls=False):
-            node = body.nodes[name]
-            taken = {at: handles[x] for at, x in enumerate(body.data[name]) if x in handles}
-            if taken and in_cluster(node):
+        view, handles = scope.view, scope.handles
+        self._open.add(view)
+        for name in view.upstream(view.nodes, controls=False):
+            node = view.nodes[name]
+            taken = {at: handles[x] for at, x in enumerate(view.data[name]) if x in handles}
+            if taken and call_ops.in_cluster(node):
                 for handle in taken.values():
                     self.pinned[handle.variable] = "used by a replicated or compiled cluster"
             if node.op in _FORWARDING:
                 self._forward(scope, node, taken)
-            elif node.op in _CALLS or self._body(node.op) is not None:
+            elif node.op in call_ops.CALLS or self.is_function(node.op):
                 yield self._call(scope, node, {at: h.variable for at, h in taken.items()})
             else:
                 for handle in taken.values():
                     self.users[handle.variable].append((scope, node))
-        self._open.discard(body)
+        self._open.discard(view)
         self.scopes.append(scope)
 
     def _forward(self, scope: Scope, node: NodeDef, taken: Mapping[int, Handle]) -> None:
-        body = scope.body
+        view = scope.view
         for at, handle in taken.items():
+            self.forwarders[handle.variable].append((scope, node))
             if node.op != "Switch":
-                outputs = [body.tensor(node.name, "output", at)]
-            elif body.is_function:
+                outputs = [view.tensor(node.name, "output", at)]
+            elif view.is_function:
                 outputs = [f"{node.name}:output_{side}:0" for side in ("false", "true")]
             else:
                 outputs = [node.name, f"{node.name}:1"]
@@ -136,20 +138,24 @@ class Flow:
             scope.handles.update(dict.fromkeys(outputs, Handle(handle.variable, direct)))
 
     def _call(self, scope: Scope, node: NodeDef, taken: dict[int, Variable]) -> _Walk:
-        attrs, skipped = _CALLS.get(node.op, ((), 0))
+        attrs, skipped = call_ops.CALLS.get(node.op, ((), 0))
         arguments = {at - skipped: variable for at, variable in taken.items()}
         returns = []
-        for attr, position, name in _functions(node, attrs):
-            body = self._body(name)
-            if body is None or body in self._open:
+        for attr, position, name in call_ops.functions(node, attrs):
+            view = self._view(name)
+            if view is None or view in self._open:
                 self.lost.update(taken.values())
                 return
-            sealed = scope.sealed or _seal(node, body.proto)
-            key = body, tuple(arguments.items()), sealed
+            context = (
+                scope.sealed or call_ops.reason_to_seal(node, view, self._op_with_state),
+                call_ops.default_device(scope.default_device, node, view.proto),
+                scope.placed_with_top and call_ops.is_lowered(node),
+            )
+            key = view, tuple(arguments.items()), context
             if key not in self._known:
-                names = [argument.name for argument in body.proto.signature.input_arg]
+                names = [argument.name for argument in view.proto.signature.input_arg]
                 handles = {names[at]: Handle(variable) for at, variable in arguments.items()}
-                self._known[key] = Scope(body, handles, sealed)
+                self._known[key] = Scope(view, handles, *context)
                 yield self._walk(self._known[key])
             scope.calls.append(Call(node.name, attr, position, self._known[key]))
             if attr != "cond":
@@ -159,37 +165,21 @@ class Flow:
             returns.append(arguments)
         for at, variable in {item for returned in returns for item in returned.items()}:
             if all(returned.get(at) is variable for returned in returns):
-                output = _output(scope.body, node, at, self._body(node.op))
+                output = _output(scope.view, node, at, self._view(node.op))
                 scope.handles[output] = Handle(variable, direct=False)
             elif "body" in attrs:
                 self.pinned[variable] = "its handle changes places between a loop's iterations"
             else:
                 self.lost.add(variable)
 
-    def _body(self, name: str) -> Body | None:
-        if name not in self._bodies:
+    def _view(self, name: str) -> GraphView | None:
+        if name not in self._views:
             function = self._library(name)
-            self._bodies[name] = None if function is None else Body(function)
-        return self._bodies[name]
+            self._views[name] = None if function is None else GraphView(function)
+        return self._views[name]
 
 
-def _functions(node: NodeDef, attrs: tuple[str, ...]) -> list[tuple[str | None, int | None, str]]:
-    if not attrs:
-        return [(None, None, node.op)]
-    if attrs == ("branches",):
-        return [("branches", at, f.name) for at, f in enumerate(node.attr["branches"].list.func)]
-    return [(attr, None, node.attr[attr].func.name) for attr in attrs]
-
-
-def _output(body: Body, node: NodeDef, index: int, function: Body | None) -> str:
-    if function is not None and body.is_function:
-        return body.tensor(node.name, function.proto.signature.output_arg[index].name)
-    return body.tensor(node.name, "output", index)
-
-
-def _seal(call: NodeDef, function: FunctionDef) -> str | None:
-    if is_compiled(call) or is_compiled(function) or in_cluster(call):
-        return "compiled by XLA"
-    if "api_implements" in function.attr or "_implements" in function.attr:
-        return "in a function that TensorFlow may swap for another implementation"
-    return None
+def _output(view: GraphView, node: NodeDef, index: int, function: GraphView | None) -> str:
+    if function is not None and view.is_function:
+        return view.tensor(node.name, function.proto.signature.output_arg[index].name)
+    return view.tensor(node.name, "output", index)

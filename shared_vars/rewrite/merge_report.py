@@ -47,8 +47,8 @@ class DeviceReport:
     skipped: dict[str, list[str]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report(reports.Printable):
     """The result of `explain` or `merge_graph`. Print it, or look in `devices`."""
 
     entries: tuple[Entry, ...] = ()
@@ -97,8 +97,6 @@ class Report:
         ]
         lines = [*self.notes, reports.table(header, rows)]
         return "\n".join([*lines, "Not merged:", *skips] if skips else lines)
-
-    __repr__ = __str__
 
 
 def _summarize(entries: list[Entry]) -> DeviceReport:

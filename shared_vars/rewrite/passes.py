@@ -21,11 +21,11 @@ _UNNEEDED: frozenset[str] = frozenset()
 
 @dataclasses.dataclass
 class Rewrite:
-    """Collects the edits to a top-level body, and the new functions that they call.
+    """Collects the edits to a graph or a function, and the new functions that they call.
 
     Attributes:
         rules: What may be merged.
-        edit: The changes to the top-level body.
+        edit: The changes to that graph or function.
         needs: The fetches that need each of its nodes. Nodes that none needs are left alone.
     """
 
@@ -51,7 +51,7 @@ class Rewrite:
                 name = self.edit.new_name("merged_handles", (v.shared_name for v in members))
                 self.edit.put(variables.handles_node(name, members))
                 for at, variable in enumerate(members):
-                    tensors[variable] = self.edit.body.tensor(name, "resources", at)
+                    tensors[variable] = self.edit.view.tensor(name, "resources", at)
                     owners[variable] = name
         for variable, reason in reasons.items():
             into, device = owners.get(variable), self.rules.places[variable].label
@@ -61,15 +61,15 @@ class Rewrite:
             )
         return tensors
 
-    def rewrite_bodies(self) -> None:
+    def rewrite_scopes(self) -> None:
         """Rewrites reads and constants at every depth. A changed function is a new function."""
-        flow = self.rules.flow
+        analysis = self.rules.analysis
         needs = self._needs_by_scope()
         renamed: dict[Scope, str] = {}
-        for scope in flow.scopes:
+        for scope in analysis.scopes:
             if scope not in needs:
                 continue
-            edit = self.edit if scope is flow.top else Edit(scope.body)
+            edit = self.edit if scope is analysis.top else Edit(scope.view)
             self.entries += rewrite_reads(scope, edit, self.rules, needs[scope])
             if self.rules.options.merge == "all" and not scope.sealed:
                 self.entries += share_constants(scope, edit, needs[scope])
@@ -78,10 +78,10 @@ class Rewrite:
                 if call.callee in renamed and needs[scope](call.node):
                     if call.node not in callers:
                         callers[call.node] = NodeDef()
-                        callers[call.node].CopyFrom(scope.body.nodes[call.node])
+                        callers[call.node].CopyFrom(scope.view.nodes[call.node])
                         edit.put(callers[call.node])
                     _retarget(callers[call.node], call, renamed[call.callee])
-            if edit and scope is not flow.top:
+            if edit and scope is not analysis.top:
                 function = self.renamed(edit.apply())
                 self.functions[function.signature.name] = function
                 renamed[scope] = function.signature.name
@@ -93,10 +93,10 @@ class Rewrite:
         return function
 
     def _needs_by_scope(self) -> dict[Scope, Needs]:
-        flow = self.rules.flow
-        needs = {flow.top: self.needs}
+        analysis = self.rules.analysis
+        needs = {analysis.top: self.needs}
         callers: dict[Scope, frozenset[str]] = collections.defaultdict(frozenset)
-        for scope in reversed(flow.scopes):
+        for scope in reversed(analysis.scopes):
             if callers[scope]:
                 needs[scope] = needed_by(scope, callers[scope])
             for call in scope.calls if scope in needs else ():
@@ -106,7 +106,7 @@ class Rewrite:
 
 def needed_by(function: Scope, fetches: frozenset[str]) -> Needs:
     """Whatever needs a function needs all of its live nodes."""
-    return lambda name: fetches if name in function.body.live else _UNNEEDED
+    return lambda name: fetches if name in function.view.live else _UNNEEDED
 
 
 def _retarget(node: NodeDef, call: Call, function: str) -> None:

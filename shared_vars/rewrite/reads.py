@@ -22,21 +22,21 @@ Needs = Callable[[str], frozenset[str]]  # From a node's name to the fetches tha
 
 
 def rewrite_reads(scope: Scope, edit: Edit, rules: Eligibility, needs: Needs) -> Iterator[Entry]:
-    body = scope.body
+    view = scope.view
     groups: dict[object, dict[Variable, list[NodeDef]]] = collections.defaultdict(dict)
-    for name, node in body.nodes.items():
+    for name, node in view.nodes.items():
         if node.op not in ("ReadVariableOp", variables.READS_OP) or not needs(name):
             continue
         reason = rules.of_read(scope, node)
-        for tensor in body.data[name]:
+        for tensor in view.data[name]:
             handle = scope.handles.get(tensor)
             if handle is None or reason:
                 device = rules.places[handle.variable].label if handle else node.device
                 yield Entry(
-                    "read", name, placement.label(device), reason=reason, fetches=needs(name)
+                    "read", name, placement.device_label(device), reason=reason, fetches=needs(name)
                 )
             else:
-                key = rules.places[handle.variable], frozenset(body.controls[name]), needs(name)
+                key = rules.places[handle.variable], frozenset(view.controls[name]), needs(name)
                 groups[key].setdefault(handle.variable, []).append(node)
     for group in groups.values():
         yield from _rewrite_group(scope, edit, rules, needs, group)
@@ -45,11 +45,11 @@ def rewrite_reads(scope: Scope, edit: Edit, rules: Eligibility, needs: Needs) ->
 def _rewrite_group(
     scope: Scope, edit: Edit, rules: Eligibility, needs: Needs, group: dict[Variable, list[NodeDef]]
 ) -> Iterator[Entry]:
-    body = scope.body
+    view = scope.view
     # Each unit is the reads that one fetch of a variable's value will serve.
     units: list[tuple[Variable, list[NodeDef]]] = []
     for variable, reads in group.items():
-        shared = _to_share(scope, reads, nested=scope is not rules.flow.top)
+        shared = _to_share(scope, reads, nested=scope is not rules.analysis.top)
         units += [(variable, list(shared.values()))] if shared else []
         units += [(variable, [read]) for read in reads if read.name not in shared]
     reasons = [rules.of_merged_read(scope, reads, variable) for variable, reads in units]
@@ -59,12 +59,13 @@ def _rewrite_group(
     if len(members) > 1:
         firsts = [reads[0].name for _, reads in members]
         merged = edit.new_name("merged_reads", firsts)
-        handles = [body.data[name][0] for name in firsts]
+        handles = [view.data[name][0] for name in firsts]
         node = variables.reads_node(merged, handles, [variable for variable, _ in members])
-        node.input.extend(f"^{name}" for name in sorted(body.controls[firsts[0]]))
+        node.device = placement.device_in(scope, node.device)
+        node.input.extend(f"^{name}" for name in sorted(view.controls[firsts[0]]))
         edit.put(node)
         for at, (variable, reads) in enumerate(members):
-            _serve(scope, edit, variable, reads, body.tensor(merged, "values", at), merged)
+            _serve(scope, edit, variable, reads, view.tensor(merged, "values", at), merged)
 
     for (variable, reads), reason in zip(units, reasons):
         into = merged if reason is None else None
@@ -73,7 +74,7 @@ def _rewrite_group(
             node = NodeDef(name=name, op="ReadVariableOp", input=reads[0].input)
             node.attr["dtype"].type = variable.dtype
             edit.put(node)
-            _serve(scope, edit, variable, reads, body.tensor(name, "value"), name)
+            _serve(scope, edit, variable, reads, view.tensor(name, "value"), name)
         reason = None if into else reason or "no other read can go with it"
         device = rules.places[variable].label
         for at, read in enumerate(reads):
@@ -90,8 +91,8 @@ def _to_share(scope: Scope, reads: Sequence[NodeDef], *, nested: bool) -> dict[s
 
 def _destination(scope: Scope, variable: Variable, read: NodeDef) -> str:
     """The device on which a read's value is used, or the variable's if there are several."""
-    body = scope.body
-    devices = {body.nodes[name].device for name in body.consumers[read.name]}
+    view = scope.view
+    devices = {view.nodes[name].device for name in view.consumers[read.name]}
     return devices.pop() if len(devices) == 1 else variable.device
 
 
@@ -103,8 +104,10 @@ def _serve(
         pin_on = None
         if len(reads) > 1 and rounding.rounds(variable.dtype):
             pin_on = _destination(scope, variable, read)
-        elif rounding.read_may_be_summed(scope.body, read):
+        elif rounding.read_may_be_summed(scope.view, read):
             pin_on = variable.device
-        if pin_on and ("_class" in read.attr or read.name in scope.body.anchors):
+        if pin_on and ("_class" in read.attr or read.name in scope.view.anchors):
             pin_on = variable.device  # What is colocated with a read is on the variable's device.
+        if pin_on:
+            pin_on = placement.device_in(scope, pin_on)
         edit.supersede(read, "value", value, source, pin_on)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from shared_vars._tf.protos import NodeDef
-from shared_vars.rewrite.graph_view import Body, producer
+from shared_vars.rewrite.graph_view import GraphView, producer
 from shared_vars.rewrite.handle_analysis import Scope
 
 # Ops that Grappler never simplifies to one of their inputs, by the start of their names.
@@ -31,21 +31,21 @@ def rounds(dtype: int) -> bool:
     return bool(tf.as_dtype(dtype).is_floating or tf.as_dtype(dtype).is_complex)
 
 
-def read_may_be_summed(body: Body, read: NodeDef) -> bool:
+def read_may_be_summed(view: GraphView, read: NodeDef) -> bool:
     def opaque(node: NodeDef) -> bool:
         converts = node.op == "Cast" and node.attr["SrcT"].type != node.attr["DstT"].type
         return converts or node.op.startswith(_OPAQUE)
 
-    return _may_be_summed(body, read, opaque)
+    return _may_be_summed(view, read, opaque)
 
 
-def constant_may_be_summed(body: Body, constant: NodeDef) -> bool:
-    return _may_be_summed(body, constant, lambda node: node.op.startswith(_OPAQUE_TO_CONSTANTS))
+def constant_may_be_summed(view: GraphView, constant: NodeDef) -> bool:
+    return _may_be_summed(view, constant, lambda node: node.op.startswith(_OPAQUE_TO_CONSTANTS))
 
 
 def read_may_be_in_long_sum(scope: Scope, read: NodeDef, *, nested: bool) -> bool:
     """Whether it may be one of three or more terms. Two give the same sum in either order."""
-    body = scope.body
+    view = scope.view
 
     def may_add(node: NodeDef | None) -> bool:
         if node is None:  # An argument or a result: the caller may add it, if there is one.
@@ -55,33 +55,33 @@ def read_may_be_in_long_sum(scope: Scope, read: NodeDef, *, nested: bool) -> boo
     def is_long(user: NodeDef | None) -> bool:
         if user is None or user.op not in _ADDITIONS:
             return may_add(user)
-        terms = (_source(body, tensor) for tensor in body.data[user.name])
-        return any(map(may_add, [*terms, *_users(body, user)]))
+        terms = (_source(view, tensor) for tensor in view.data[user.name])
+        return any(map(may_add, [*terms, *_users(view, user)]))
 
-    return rounds(read.attr["dtype"].type) and any(map(is_long, _users(body, read)))
+    return rounds(read.attr["dtype"].type) and any(map(is_long, _users(view, read)))
 
 
-def _may_be_summed(body: Body, source: NodeDef, opaque: Callable[[NodeDef], bool]) -> bool:
-    users = _users(body, source) if rounds(source.attr["dtype"].type) else ()
+def _may_be_summed(view: GraphView, source: NodeDef, opaque: Callable[[NodeDef], bool]) -> bool:
+    users = _users(view, source) if rounds(source.attr["dtype"].type) else ()
     return any(user is None or not opaque(user) for user in users)
 
 
-def _users(body: Body, source: NodeDef) -> Iterator[NodeDef | None]:
+def _users(view: GraphView, source: NodeDef) -> Iterator[NodeDef | None]:
     """The nodes that take a value, past any Identity. None stands for a function's result."""
     carriers = [source.name]
     for name in carriers:
-        if name in body.returned:
+        if name in view.returned:
             yield None
-        for consumer in map(body.nodes.__getitem__, body.consumers[name]):
+        for consumer in map(view.nodes.__getitem__, view.consumers[name]):
             if consumer.op == "Identity":
                 carriers.append(consumer.name)
             else:
                 yield consumer
 
 
-def _source(body: Body, tensor: str) -> NodeDef | None:
+def _source(view: GraphView, tensor: str) -> NodeDef | None:
     """The node that makes a value, before any Identity. None stands for an argument."""
-    node = body.nodes.get(producer(tensor))
+    node = view.nodes.get(producer(tensor))
     while node is not None and node.op == "Identity":
-        node = body.nodes.get(producer(node.input[0]))
+        node = view.nodes.get(producer(node.input[0]))
     return node

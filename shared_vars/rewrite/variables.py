@@ -63,6 +63,13 @@ def made_by(node: NodeDef) -> list[Variable]:
     ]
 
 
+def handle_node(variable: Variable) -> NodeDef:
+    """As much of a variable's own handle op as it takes to look up its kernel."""
+    node = NodeDef(op="VarHandleOp")
+    node.attr["dtype"].type = variable.dtype
+    return node
+
+
 def handles_node(name: str, variables: Sequence[Variable]) -> NodeDef:
     """One node whose nth output is the handle of the nth variable. They share a device."""
     node = NodeDef(name=name, op=HANDLES_OP, device=variables[0].device)

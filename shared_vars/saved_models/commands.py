@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from shared_vars.rewrite.options import Mode
+from shared_vars.rewrite import Mode
 from shared_vars.saved_models import inspecting, locating, reading, rewriting, verifying, writing
 from shared_vars.saved_models.errors import SavedModelError
 

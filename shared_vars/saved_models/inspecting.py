@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from shared_vars.rewrite.merge_report import Report
+from shared_vars.rewrite import Report
 from shared_vars.saved_models.rewriting import TagSet
 
 

@@ -12,8 +12,7 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from shared_vars._tf.saved_model_internals import MetaGraphDef, SavedModel
-from shared_vars.rewrite.graph_view import producer
-from shared_vars.rewrite.variables import HANDLES_OP
+from shared_vars.rewrite import HANDLES_OP, producer
 from shared_vars.saved_models import locating, references
 from shared_vars.saved_models.errors import SavedModelError, one_line
 

@@ -1,4 +1,4 @@
-"""The nodes that the parts of a MetaGraph name, and the nodes that those need."""
+"""The nodes that the parts of a MetaGraph name."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from shared_vars._tf.saved_model_internals import (
     TensorInfo,
     VariableDef,
 )
-from shared_vars.rewrite.graph_view import Body, producer
+from shared_vars.rewrite import producer
 
 # These hold an op for the loader to run, not something to serve.
 _OP_SIGNATURES = ("__saved_model_init_op", "__saved_model_train_op")
@@ -94,22 +94,6 @@ def all_nodes(meta_graph: MetaGraphDef) -> Iterator[NodeDef]:
     yield from meta_graph.graph_def.node
     for function in meta_graph.graph_def.library.function:
         yield from function.node_def
-
-
-def reached(graph: Body, roots: Iterable[str]) -> Iterator[tuple[Body, NodeDef]]:
-    """The nodes that running `roots` may run, in the graph and in the functions that it calls."""
-    library = {function.signature.name: function for function in graph.proto.library.function}
-    stack = [(graph, graph.upstream(map(producer, roots)))]
-    while stack:
-        body, needed = stack.pop()
-        for name in needed:
-            node = body.nodes[name]
-            yield body, node
-            called = [f.name for attr in node.attr.values() for f in (attr.func, *attr.list.func)]
-            for function in (node.op, *called):
-                if function in library:
-                    callee = Body(library.pop(function))
-                    stack.append((callee, callee.live))
 
 
 def _collection(meta_graph: MetaGraphDef, key: str, kind: str) -> list[Any]:

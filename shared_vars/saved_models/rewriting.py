@@ -1,22 +1,15 @@
-"""Applies `merge_graph` to each MetaGraph of a SavedModel. Protos in, protos out."""
+"""Applies the rewrite to each MetaGraph of a SavedModel. Protos in, protos out."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection
 
-from shared_vars._tf import saved_model_internals
-from shared_vars._tf.protos import GraphDef
+from shared_vars._tf import kernels
 from shared_vars._tf.saved_model_internals import MetaGraphDef, SavedModel
-from shared_vars.rewrite import placement
-from shared_vars.rewrite.graph_view import Body, producer
-from shared_vars.rewrite.graphs import merge_graph
-from shared_vars.rewrite.merge_report import Entry, Report
-from shared_vars.rewrite.options import Mode
+from shared_vars.rewrite import GraphView, Mode, Options, Report, producer, rewrite_graph
 from shared_vars.saved_models import references
 
-_HANDLE_OP = "VarHandleOp"
-_HIDDEN_OP = "HiddenVarHandleOp"  # No op at all, so the rewrite takes it for no variable.
 _UNLISTED = "it is in no variable collection, so two tf.saved_model.load calls would share it"
 
 
@@ -39,43 +32,39 @@ def merge_model(
     for meta_graph in merged.meta_graphs:
         has_objects = len(model.meta_graphs) == 1 and meta_graph.HasField("object_graph_def")
         unlisted = set() if has_objects else _unlisted_handles(meta_graph)
-        report = _merge_in_place(meta_graph, unlisted, merge, device_type)
+        report = _merge_in_place(meta_graph, unlisted, Options(merge, device_type))
         tags = tuple(meta_graph.meta_info_def.tags)
         tag_sets.append(TagSet(tags, tuple(references.signatures(meta_graph)), report))
     return merged, tag_sets
 
 
 def _merge_in_place(
-    meta_graph: MetaGraphDef, unlisted: Collection[str], merge: Mode, device_type: str
+    meta_graph: MetaGraphDef, unlisted: Collection[str], options: Options
 ) -> Report:
     graph, signatures = meta_graph.graph_def, references.signatures(meta_graph)
     if not signatures:
         return Report(notes=("It has no signatures, so a server has nothing to run.",))
     fetches = {name: references.tensors(x.outputs.values()) for name, x in signatures.items()}
     inputs = references.tensors(info for x in signatures.values() for info in x.inputs.values())
-    # A read that a feed would spare merges only with others of its kind. Two more sorts must stay
-    # apart so: those that loading runs, while some variables have no value yet, and each
-    # variable's cached value, behind which TensorFlow's importer expects a ReadVariableOp.
+    # Two kinds of reads must not merge with the rest: those that loading runs, while some variables
+    # have no value yet, and each variable's cached value, behind which TensorFlow's importer
+    # expects a ReadVariableOp. Listing them as feeds does that.
     apart = references.loader_ops(meta_graph)
     apart += (variable.snapshot_name for variable in references.variables(meta_graph))
-    nodes = {node.name for node in graph.node}
+    view = GraphView(graph)
 
-    _set_op(graph, unlisted, _HIDDEN_OP)
-    merged, report = merge_graph(
-        graph,
-        fetches,
-        feeds=sorted(nodes.intersection(map(producer, (*inputs, *apart)))),
-        keep=sorted(nodes & references.names(meta_graph)),
-        merge=merge,
-        device_type=device_type,
+    merged, report = rewrite_graph(
+        view,
+        runs={name: [*map(producer, tensors)] for name, tensors in fetches.items()},
+        feeds=sorted(view.nodes.keys() & map(producer, (*inputs, *apart))),
+        keep=sorted(view.nodes.keys() & references.names(meta_graph)),
+        options=options,
+        left_alone=dict.fromkeys(unlisted, _UNLISTED),
     )
     if report.changed:
         graph.CopyFrom(merged)
-    _set_op(graph, unlisted, _HANDLE_OP)
-    if report.changed:
         _list_new_ops(meta_graph)
-    skipped = _unlisted_entries(graph, unlisted, fetches) if unlisted else []
-    return dataclasses.replace(report, entries=(*report.entries, *skipped))
+    return report
 
 
 def _unlisted_handles(meta_graph: MetaGraphDef) -> set[str]:
@@ -85,31 +74,8 @@ def _unlisted_handles(meta_graph: MetaGraphDef) -> set[str]:
     others apart from another load's by renaming them, which it does only in a VarHandleOp.
     """
     listed = references.variables(meta_graph, "variables", "local_variables")
-    handles = {node.name for node in meta_graph.graph_def.node if node.op == _HANDLE_OP}
+    handles = {node.name for node in meta_graph.graph_def.node if node.op == "VarHandleOp"}
     return handles - {producer(variable.variable_name) for variable in listed}
-
-
-def _set_op(graph: GraphDef, names: Collection[str], op: str) -> None:
-    for node in graph.node:
-        if node.name in names:
-            node.op = op
-
-
-def _unlisted_entries(
-    graph: GraphDef, unlisted: Collection[str], fetches: dict[str, list[str]]
-) -> list[Entry]:
-    body = Body(graph)
-    needs = {name: body.upstream(map(producer, roots)) for name, roots in fetches.items()}
-    return [
-        Entry(
-            "handle",
-            name,
-            placement.label(body.nodes[name].device),
-            reason=_UNLISTED,
-            fetches=frozenset(signature for signature in needs if name in needs[signature]),
-        )
-        for name in sorted(unlisted)
-    ]
 
 
 def _list_new_ops(meta_graph: MetaGraphDef) -> None:
@@ -117,5 +83,5 @@ def _list_new_ops(meta_graph: MetaGraphDef) -> None:
     listed = meta_graph.meta_info_def.stripped_op_list.op
     if listed:
         new = {node.op for node in references.all_nodes(meta_graph)} - {op.name for op in listed}
-        listed.extend(filter(None, map(saved_model_internals.op_def, sorted(new))))
+        listed.extend(filter(None, map(kernels.op_def, sorted(new))))
         listed.sort(key=lambda op: op.name)

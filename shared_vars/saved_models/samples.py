@@ -12,7 +12,7 @@ import tensorflow as tf
 from shared_vars._tf import saved_model_internals
 from shared_vars._tf.protos import NodeDef
 from shared_vars._tf.saved_model_internals import SignatureDef, TensorInfo
-from shared_vars.rewrite.graph_view import Body, producer
+from shared_vars.rewrite import GraphView, producer
 from shared_vars.saved_models import references
 
 Feed = dict[str, Any]
@@ -25,7 +25,7 @@ class UnsupportedInputError(Exception):
     """No value can be made up for an input."""
 
 
-def feeds(signature: SignatureDef, nodes: Iterable[tuple[Body, NodeDef]]) -> Iterator[Feed]:
+def feeds(signature: SignatureDef, nodes: Iterable[tuple[GraphView, NodeDef]]) -> Iterator[Feed]:
     """Inputs to try until the signature accepts some. `nodes` are those that it runs."""
     example = _example(nodes)
     for sizes in _SIZES:
@@ -75,15 +75,15 @@ class _Maker:
         raise UnsupportedInputError(f"it takes a {dtype.name} tensor")
 
 
-def _example(nodes: Iterable[tuple[Body, NodeDef]]) -> bytes | None:
+def _example(nodes: Iterable[tuple[GraphView, NodeDef]]) -> bytes | None:
     """A tf.Example with the dense features that the nodes parse, or None if they parse none."""
     parsers = [
-        (body, node) for body, node in nodes if node.op in ("ParseExample", "ParseExampleV2")
+        (view, node) for view, node in nodes if node.op in ("ParseExample", "ParseExampleV2")
     ]
     example = tf.train.Example()
-    for body, node in parsers:
+    for view, node in parsers:
         dtypes, shapes = node.attr["Tdense"].list.type, node.attr["dense_shapes"].list.shape
-        for key, dtype, shape in zip(_dense_keys(body, node), dtypes, shapes):
+        for key, dtype, shape in zip(_dense_keys(view, node), dtypes, shapes):
             count = math.prod(abs(dim.size) for dim in shape.dim)
             feature = example.features.feature[key.decode()]
             if dtype == tf.string.as_datatype_enum:
@@ -95,14 +95,14 @@ def _example(nodes: Iterable[tuple[Body, NodeDef]]) -> bytes | None:
     return example.SerializeToString(deterministic=True) if parsers else None
 
 
-def _dense_keys(body: Body, parser: NodeDef) -> list[bytes]:
-    inputs = body.data[parser.name]
+def _dense_keys(view: GraphView, parser: NodeDef) -> list[bytes]:
+    inputs = view.data[parser.name]
     if parser.op == "ParseExample":
         first = 2 + parser.attr["Nsparse"].i
         sources = inputs[first : first + parser.attr["Ndense"].i]
     else:
         sources = inputs[3:4]
-    nodes = [body.nodes.get(producer(tensor)) for tensor in sources]
+    nodes = [view.nodes.get(producer(tensor)) for tensor in sources]
     values = [x.attr["value"].tensor for x in nodes if x is not None and x.op == "Const"]
     if len(values) < len(nodes):
         return []

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import saved_model_internals
-from shared_vars._tf.protos import NodeDef
 from shared_vars._tf.saved_model_internals import MetaGraphDef
-from shared_vars.rewrite.graph_view import Body
-from shared_vars.saved_models import locating, references, samples
+from shared_vars.rewrite import GraphView, is_unseeded, reached
+from shared_vars.saved_models import locating, references, samples, variable_devices
 from shared_vars.saved_models.errors import SavedModelError, one_line
 from shared_vars.saved_models.reading import Source
 
@@ -74,16 +72,20 @@ def verify(source: Source, merged: str) -> list[Check]:
 def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check]:
     with _session(original, meta_graph) as session:
         calls, expected, untried, random = _explore(session, meta_graph)
+        devices = variable_devices.in_session(session, meta_graph)
     del session  # Closing it does not free its variables.
     try:
-        actual = _replay(merged, meta_graph, calls)
+        actual, new_devices = _replay(merged, meta_graph, calls)
     except _LoadError as error:
         raise _defect(f"does not load in a Session ({error})") from error
 
+    for name, device in devices.items():
+        if new_devices.get(name, device) != device:
+            raise _defect(f"moves variable {name!r} from {device} to {new_devices[name]}")
     outcomes = _outcomes(calls, expected, actual)
     differing = [name for name, outcome in outcomes.items() if outcome not in (IDENTICAL, CLOSE)]
     if differing:
-        again = _outcomes(calls, expected, _replay(original, meta_graph, calls))
+        again = _outcomes(calls, expected, _replay(original, meta_graph, calls)[0])
         for name in differing:
             if name not in random and again[name] in (IDENTICAL, CLOSE):
                 raise _defect(f"{outcomes[name]} in signature {name!r}")
@@ -103,12 +105,13 @@ def _explore(
     Returns:
         Every call made, its result, why any signature cannot be tried, and the random ones.
     """
-    graph = Body(meta_graph.graph_def)
+    graph = GraphView(meta_graph.graph_def)
+    library = {function.signature.name: function for function in graph.proto.library.function}
     calls, results, accepted, untried, random = [], [], [], {}, set()
     for name, signature in references.signatures(meta_graph).items():
         fetches = references.tensors(info for _, info in sorted(signature.outputs.items()))
-        nodes = list(references.reached(graph, fetches))
-        if any(_is_random(node) for _, node in nodes):
+        nodes = list(reached(graph, fetches, library.get))
+        if any(is_unseeded(node) for _, node in nodes):
             random.add(name)
         if op := next((node.op for _, node in nodes if node.op.startswith(_OUTSIDE)), None):
             untried[name] = f"it acts outside the model ({op})"
@@ -130,17 +133,13 @@ def _explore(
     return calls + accepted, results, untried, random
 
 
-def _is_random(node: NodeDef) -> bool:
-    op = saved_model_internals.op_def(node.op)
-    if op is None or not any(attr.name == "seed" for attr in op.attr):
-        return False
-    return not any(node.attr[key].i for key in ("seed", "seed2") if key in node.attr)
-
-
-def _replay(directory: str, meta_graph: MetaGraphDef, calls: Sequence[_Call]) -> list[Any]:
-    """Makes every call, since even one that fails may first have written to a variable."""
+def _replay(
+    directory: str, meta_graph: MetaGraphDef, calls: Sequence[_Call]
+) -> tuple[list[Any], dict[str, str]]:
+    """The result of every call, and the variables' devices. Even a call that fails may write."""
     with _session(directory, meta_graph) as session:
-        return [_run(session, call) for call in calls]
+        results = [_run(session, call) for call in calls]
+        return results, variable_devices.in_session(session, meta_graph)
 
 
 def _run(session: Any, call: _Call) -> Any:
@@ -192,9 +191,8 @@ def _check_eager_load(meta_graph: MetaGraphDef, original: str, merged: str) -> N
         except Exception as error:  # TensorFlow's importer raises errors of many types.
             errors.append(error)
     if len(errors) == 1:
-        raise _defect(f"does not open in tf.saved_model.load ({one_line(errors[0])})") from errors[
-            0
-        ]
+        (cause,) = errors
+        raise _defect(f"does not open in tf.saved_model.load ({one_line(cause)})") from cause
 
 
 def _defect(what: str) -> SavedModelError:

@@ -144,3 +144,24 @@ def test_functions_nested_deeper_than_python_recurses():
     )
     assert placed(result, "_ReadVariablesOp") == [("GPU:0", 2)]
     assert len(result.callees) == 1500
+
+
+def test_a_function_that_each_device_calls_stays_one_function():
+    names, v = ["GPU:0", "GPU:1", "GPU:2"], matrices(6)
+    attributes = {"_noinline": True}
+    replica = tf.function(
+        lambda a, b: a + b + a, autograph=False, experimental_attributes=attributes
+    )
+    concrete = replica.get_concrete_function(*v[:2])
+
+    def step():
+        results = []
+        for at, name in enumerate(names):
+            with tf.device(name):
+                results.append(concrete(*v[2 * at : 2 * at + 2]))
+        return results
+
+    result = rewritten(step, sorted(names * 2))
+    assert len(result.callees) == 1
+    assert {node.device for node in result.callees[0].node_def} == {""}
+    assert [device.reads_merged for device in result.report.devices.values()] == [3, 3, 3]

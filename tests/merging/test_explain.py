@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import shared_vars
 from shared_vars.functions import capabilities
+from shared_vars.rewrite import requirements
 from tests.support import executed, reasons, total
 
 
@@ -137,7 +138,7 @@ def test_handles_that_swap_in_a_loop(pair):
 @pytest.fixture
 def fresh_checks():
     def forget():
-        capabilities.graphs.cache_clear()
+        requirements.missing_kernel.cache_clear()
         capabilities.eager_functions.cache_clear()
 
     forget()
@@ -148,7 +149,7 @@ def fresh_checks():
 @pytest.mark.parametrize("lack", ["kernel", "published variables"])
 def test_a_tensorflow_that_lacks_something_warns_once(pair, monkeypatch, fresh_checks, lack):
     if lack == "kernel":
-        monkeypatch.setattr(capabilities, "_OPS", ("NoSuchOp",))
+        monkeypatch.setattr(requirements, "_OPS", ("NoSuchOp",))
     else:
         address = capabilities.runtime.address
         monkeypatch.setattr(

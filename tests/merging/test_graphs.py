@@ -169,14 +169,40 @@ def test_unplaced_variables_tied_to_different_devices_stay_apart():
     assert run(merged, "y:0") == [8.0]
 
 
-def test_device_type_decides_for_unplaced_variables():
+@pytest.mark.parametrize(("device_type", "reads"), [("CPU", 0), ("gpu", 2)])
+def test_device_type_decides_for_unplaced_reads(device_type, reads):
     with tf.Graph().as_default() as graph:
-        tf.strings.join([tf.Variable("x"), tf.as_string(matrix(1.0) @ matrix(2.0))], name="y")
-    counts = {}
-    for device_type in ("CPU", "gpu"):
-        _, report = merge_graph(graph.as_graph_def(), "y:0", device_type=device_type)
-        counts[device_type] = total(report, "handles_merged"), total(report, "reads_merged")
-    assert counts == {"CPU": (3, 3), "gpu": (2, 2)}
+        tf.add(matrix(1.0), matrix(2.0), name="y")
+    _, report = merge_graph(graph.as_graph_def(), "y:0", device_type=device_type)
+    assert (total(report, "handles_merged"), total(report, "reads_merged")) == (2, reads)
+
+
+def counted_up():
+    variable = tf.Variable(np.int64(0))
+    tf.raw_ops.ResourceCountUpTo(resource=variable.handle, limit=9, T="int64")
+    return variable
+
+
+def beside_a_string_op():
+    variable = tf.Variable(1.0)
+    with v1.colocate_with(variable.handle):
+        tf.strings.upper("a")
+    return variable
+
+
+@pytest.mark.parametrize("device_type", ["CPU", "GPU"])
+@pytest.mark.parametrize(
+    "odd_one", [lambda: tf.Variable("x"), lambda: tf.Variable(1), counted_up, beside_a_string_op]
+)
+def test_a_variable_that_a_gpu_cannot_hold_stays_apart(odd_one, device_type):
+    def merged_on(device):
+        with tf.Graph().as_default() as graph, tf.device(device):
+            tf.identity_n([odd_one(), matrix(1.0) @ matrix(2.0)], name="y")
+        _, report = merge_graph(graph.as_graph_def(), "y:0", merge="all", device_type=device_type)
+        return total(report, "handles_merged"), total(report, "reads_merged")
+
+    assert merged_on(None) == merged_on("GPU:0") == (2, 2)
+    assert merged_on("CPU:0") == (3, 3)
 
 
 def test_handles_that_must_stay():

@@ -8,6 +8,7 @@ import tensorflow as tf
 from shared_vars.saved_models import rewriting
 from tests.saved_models import exports
 from tests.saved_models.serving import proto, rewrite, stored_ops
+from tests.support import DEVICE_TYPE
 
 v1 = tf.compat.v1
 
@@ -49,6 +50,17 @@ def test_a_wrong_result_is_not_written(exported, refused, sabotage, tmp_path, da
     sabotage(damage)
     assert words in refused("merge", exported(exports.line), tmp_path / "dst", "--merge=all")
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.skipif(DEVICE_TYPE == "CPU", reason="the check's session has one CPU device")
+def test_a_variable_that_leaves_its_gpu_is_noticed(exported, refused, sabotage, tmp_path):
+    def damage(node):
+        if node.op == "_VarHandlesOp":
+            node.device = "/device:CPU:0"
+
+    sabotage(damage)
+    line = refused("merge", exported(exports.line), tmp_path / "dst")
+    assert "from /device:GPU:0 to /device:CPU:0" in line
 
 
 def test_a_wrong_write_is_noticed(refused, sabotage, tmp_path):
