@@ -9,9 +9,9 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import autograph, distribute
-from shared_vars._tf.classes import added, mix_in
+from shared_vars._tf.classes import added, mix_in, wrap_method
 from shared_vars.sharing.runs import RunSharing
-from shared_vars.strategies import collectives, input, tracing
+from shared_vars.strategies import collectives, input, nested, tracing
 from shared_vars.strategies.settings import Settings
 from shared_vars.training import adoption, steps
 
@@ -19,6 +19,9 @@ from shared_vars.training import adoption, steps
 def install(extended: Any, settings: Settings) -> None:
     """Puts the overrides on a strategy's `extended`, which must run each replica as Python code."""
     mix_in(extended, _AnyStrategy)
+    if distribute.collective_ops(extended) is not None:
+        mix_in(extended, _MirroredStrategy)
+        distribute.watch_traces(_on_trace)
     extended.shared_vars_settings = settings
     extended.shared_vars_sharing = RunSharing()
     extended._traced_runs = _TracedRuns()
@@ -38,6 +41,8 @@ class _AnyStrategy:
     def _create_variable(self: Any, next_creator: Any, **kwargs: Any) -> Any:
         adoption.meet_builders(self._container_strategy())
         variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
+        if isinstance(self, _MirroredStrategy) and nested.takes_first_replicas_value(variable):
+            mix_in(variable, _FirstReplicaVariable)
         if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
             distribute.leave_global_collections(variable)
         return variable
@@ -58,6 +63,10 @@ class _AnyStrategy:
         stock = super()._batch_reduce_to  # type: ignore[misc]
         return collectives.batch_reduce_to(self, stock, reduce_op, pairs, options)
 
+    def _use_merge_call(self: Any) -> bool:
+        alone = distribute.only_device() is not None
+        return not alone and super()._use_merge_call()  # type: ignore[misc]
+
     @added
     def _run_each_replica(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         """TensorFlow's way to run a step, in a thread for each replica, with our sharing."""
@@ -67,7 +76,9 @@ class _AnyStrategy:
 
             @autograph.unconverted
             def replica(*args: Any, **kwargs: Any) -> Any:
-                with replica_scope(distribute.replica_index()):
+                if isinstance(self, _MirroredStrategy):
+                    mix_in(tf.distribute.get_replica_context(), _Replica)
+                with replica_scope(distribute.replica_index()), tf.variable_creator_scope(_meet):
                     return fn(*args, **kwargs)
 
             return super()._call_for_each_replica(replica, args, kwargs)  # type: ignore[misc]
@@ -94,6 +105,58 @@ class _AnyStrategy:
 
             self._traced_runs.setdefault(fn, fn._clone(run))
         return self._traced_runs[fn]
+
+
+class _MirroredStrategy:
+    """For a StrategyExtended that mirrors its variables and has collectives, as well."""
+
+    def _use_merge_call(self: Any) -> bool:
+        return not nested.applies(self) and super()._use_merge_call()  # type: ignore[misc]
+
+    def _replica_ctx_all_reduce(self: Any, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        if nested.applies(self):
+            return nested.all_reduce(self, reduce_op, value, options)
+        return super()._replica_ctx_all_reduce(reduce_op, value, options)  # type: ignore[misc]
+
+    def _update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        index = distribute.only_device()
+        if index is None:
+            return super()._update(var, fn, args, kwargs, group)  # type: ignore[misc]
+        args, kwargs = distribute.select(index, (args, kwargs))
+        return fn(distribute.copy_on(index, var), *args, **kwargs)
+
+
+class _Replica:
+    """For the ReplicaContext of such a strategy."""
+
+    def all_gather(self: Any, value: Any, axis: Any, options: Any = None) -> Any:
+        if nested.applies(self.strategy.extended):
+            return nested.all_gather(self, value, axis, options)
+        return super().all_gather(value, axis, options)  # type: ignore[misc]
+
+
+class _FirstReplicaVariable:
+    """For a mirrored variable whose aggregation is ONLY_FIRST_REPLICA."""
+
+    def _update_replica(self: Any, update_fn: Any, value: Any, **kwargs: Any) -> Any:
+        if nested.applies(self.distribute_strategy.extended):
+            copy = distribute.copy_on(distribute.index_of_own_parts(), self)
+            return update_fn(copy, nested.first_replicas(value), **kwargs)
+        return super()._update_replica(update_fn, value, **kwargs)  # type: ignore[misc]
+
+
+def _on_trace(concrete: Any) -> None:
+    """Overrides the call of a function that a replica has traced with collectives inside."""
+    extended = tf.distribute.get_strategy().extended
+    if isinstance(extended, _MirroredStrategy) and nested.has_collectives(extended, concrete):
+        wrap_method(concrete, "_call_flat", nested.call_together)
+
+
+@autograph.unconverted
+def _meet(next_creator: Any, **kwargs: Any) -> Any:
+    """A replica's outermost creator. Later replicas' requests never reach `_create_variable`."""
+    adoption.meet_builders(tf.distribute.get_strategy())
+    return next_creator(**kwargs)
 
 
 class _TracedRuns(weakref.WeakKeyDictionary[Any, Any]):

@@ -29,7 +29,7 @@ def possible() -> bool:
     context = tf.distribute.get_replica_context()
     if hasattr(context, "can_defer"):
         return context.can_defer()
-    return distribute.in_replicas_own_graph()
+    return distribute.may_merge_call(context.strategy.extended)
 
 
 def submit(update: JointUpdate, tensors: Sequence[Any]) -> None:
