@@ -21,6 +21,7 @@ _HOMES = {
     "make_fn": "sharing.store",
     "merge_graph": "rewrite.graphs",
     "packed": "packing",
+    "packing_report": "packing",
     "split_cpu": "strategies.devices",
 }
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from shared_vars.functions.function import explain as explain
     from shared_vars.functions.function import function as function
     from shared_vars.packing import packed as packed
+    from shared_vars.packing import packing_report as packing_report
     from shared_vars.replica_check import check_replicas as check_replicas
     from shared_vars.rewrite.graphs import merge_graph as merge_graph
     from shared_vars.saved_models.loading import load as load

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,6 +20,11 @@ class Printable:
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def as_json(report: Any) -> dict[str, Any]:
+    """The fields of a dataclass, in JSON's types at every depth."""
+    return json.loads(json.dumps(dataclasses.asdict(report)))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -27,6 +27,8 @@ def watch_restores(optimizer: Any) -> None:
 
 def check_deferred_restore(optimizer: Any) -> None:
     """Raises if a restore that came before `build` had nothing for some of the new slots."""
+    if "_restore_from_tensors" not in vars(optimizer._iterations):
+        return  # Nobody has asked to watch.
     with tf.init_scope():
         if _stamp(optimizer._iterations) >= 0 and tf.executing_eagerly():
             _check(optimizer, int(optimizer._iterations.numpy()))
@@ -45,7 +47,7 @@ def _check(optimizer: Any, steps: int) -> None:
     # Slots also match by position alone, so those of another rule can pass for the right ones.
     missing = missing or [
         name
-        for name in keras_optimizers.Internals(optimizer).slots()
+        for name in keras_optimizers.slots(optimizer)
         if (tracked := optimizer._lookup_dependency(name)) is not None and _stamp(tracked) < latest
     ]
     if missing:

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
 
-from shared_vars._tf import keras_variables
+from shared_vars._tf import autograph, classes, distribute, keras_variables
 
 _EXTENSION = "_shared_vars_packer"
 
 # Lists with an entry for each variable that Keras reads itself, outside the update rule.
-_KERAS_STATE = ("_accumulated_gradients", "_model_variables_moving_average")
-_NOT_SLOTS = ("_variables", "_trainable_variables", *_KERAS_STATE)
+_ACCUMULATORS, _AVERAGES = "_accumulated_gradients", "_model_variables_moving_average"
 
-# The methods that a packed step replaces, reorders, or calls with a bucket for a variable.
+# The methods that a packed step replaces, or calls with a bucket for a variable.
 _STAGES = (
+    "apply",
+    "apply_gradients",
     "_all_reduce_sum_gradients",
     "_apply_weight_decay",
     "_backend_apply_gradients",
@@ -42,129 +43,213 @@ def extend(optimizer: Any, value: Any) -> None:
     vars(optimizer)[_EXTENSION] = value
 
 
-def is_default(strategy: Any) -> bool:
-    """True for the strategy that is in force outside every scope."""
-    return strategy is distribute_lib._get_default_strategy()
+def backing(variable: Any) -> tf.Variable:
+    """The TensorFlow variable behind a Keras one."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def changed_stages(optimizer: Any) -> list[str]:
-    """The stages of the step that are not the ones `Internals` was written against."""
-    # Nadam advances a scalar and then defers to its base class.
-    base = keras.optimizers.Nadam
-    if not isinstance(optimizer, base):
-        base = keras.optimizers.Optimizer
-    replaced = [name for name in (*_STAGES, "update_step") if name in vars(optimizer)]
-    return replaced + [
+def as_keras(optimizer: Any, value: tf.Variable) -> keras.Variable:
+    """A Keras variable that reads and writes `value`, and that nothing tracks."""
+    return keras_variables.with_value(optimizer._iterations, value)
+
+
+def strategy_of(optimizer: Any) -> Any:
+    """The strategy in whose scope the optimizer was made."""
+    return optimizer._distribution_strategy
+
+
+def trained(optimizer: Any) -> Sequence[Any]:
+    """The variables that the optimizer was built for."""
+    return optimizer._trainable_variables
+
+
+def state(optimizer: Any) -> list[keras.Variable]:
+    """The optimizer's own variables, without those of optimizers inside it."""
+    return list(optimizer._variables)
+
+
+def key(optimizer: Any, variable: Any) -> Any:
+    """Equal for a variable, its Keras wrapper and each of its copies."""
+    return optimizer._var_key(variable)
+
+
+def index(optimizer: Any, variable: Any) -> int:
+    """The position of `variable` in `trained`, and in each list of slots."""
+    return optimizer._get_variable_index(variable)
+
+
+def is_overwritten(variable: Any) -> bool:
+    """Whether a step sets the variable to its gradient."""
+    return getattr(variable, "overwrite_with_gradient", False)
+
+
+def clips(optimizer: Any) -> bool:
+    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    """Whether weight decay applies to a variable."""
+    if optimizer.weight_decay is None and not has_own_decay(optimizer):
+        return False
+    if not optimizer.built and hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return not optimizer._is_excluded_from_weight_decay(variable)
+    return optimizer._use_weight_decay(variable)
+
+
+def has_own_decay(optimizer: Any) -> bool:
+    """Whether the class decays weights in its own way, as Muon does."""
+    return type(optimizer)._apply_weight_decay is not keras.optimizers.Optimizer._apply_weight_decay
+
+
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    """The optimizers that one holds, as attributes or in lists or dicts."""
+    found = {}
+    for name, value in vars(optimizer).items():
+        items = value.values() if isinstance(value, dict) else value
+        for item in items if isinstance(value, (dict, list, tuple)) else [value]:
+            if isinstance(item, keras.optimizers.Optimizer) and not name.startswith("_self_"):
+                found[id(item)] = item
+    return list(found.values())
+
+
+def slots(optimizer: Any) -> dict[str, Sequence[keras.Variable | None]]:
+    """The attributes that list, for each trained variable, a variable of the optimizer's."""
+    own = set(map(id, optimizer._variables))
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in ("_variables", "_trainable_variables")
+        and isinstance(value, (list, tuple))
+        and len(value) == len(optimizer._trainable_variables)
+        and any(id(entry) in own for entry in value)
+        and all(entry is None or id(entry) in own for entry in value)
+    }
+
+
+def other_state(optimizer: Any) -> list[keras.Variable]:
+    """The optimizer's variables that are in no list of slots."""
+    listed = {id(slot) for row in slots(optimizer).values() for slot in row}
+    return [variable for variable in optimizer._variables if id(variable) not in listed]
+
+
+def of_the_rule(slots: Mapping[str, Any]) -> list[Any]:
+    """Of one variable's slots, those that `update_step` may change."""
+    return [slot for name, slot in slots.items() if name not in (_ACCUMULATORS, _AVERAGES)]
+
+
+def accumulator(slots: Mapping[str, Any]) -> tf.Tensor:
+    return tf.convert_to_tensor(slots[_ACCUMULATORS])
+
+
+def adam_moments(slots: Mapping[str, Any]) -> tuple[tf.Variable, tf.Variable]:
+    return backing(slots["_momentums"]), backing(slots["_velocities"])
+
+
+def changed_stages(optimizer: Any, base: type) -> list[str]:
+    """The stages of the step that the optimizer or its class has in place of those of `base`."""
+    classes.require(base, *_STAGES)
+    own = vars(optimizer)
+    replaced = [
         name
-        for name in _STAGES
-        if not hasattr(base, name) or getattr(optimizer.__class__, name) is not getattr(base, name)
+        for name in (*_STAGES, "update_step")
+        if name in own and not classes.is_wrapped(own[name])
     ]
+    return replaced + [n for n in _STAGES if getattr(type(optimizer), n) is not getattr(base, n)]
 
 
-class StepHook(keras.optimizers.Optimizer):
-    """Hands clipping, weight decay, reduction and update to the optimizer's extension.
-
-    Keras runs those four in a row, so the first two wait and all happen in the last. This class
-    goes after the concrete optimizer in the method resolution order.
-    """
-
-    def _clip_gradients(self, grads: Any) -> Any:
-        return grads
-
-    def _apply_weight_decay(self, variables: Any) -> None:
-        pass
-
-    @tf.autograph.experimental.do_not_convert
-    def _backend_update_step(
-        self, grads: Any, trainable_variables: Any, learning_rate: Any
-    ) -> None:
-        extension(self).step(Internals(self), grads, trainable_variables, learning_rate)
+def checked_gradients(optimizer: Any, gradients: Any, variables: Any) -> tuple[Any, Any]:
+    """The pairs that have a gradient, with Keras's errors and warnings for the others."""
+    optimizer._check_variables_are_known(variables)
+    return optimizer._filter_empty_gradients(gradients, variables)
 
 
-class Internals:
-    """Public names for the private parts of one optimizer. The stages are Keras's own."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = optimizer
-        self.strategy = optimizer._distribution_strategy
-
-    @property
-    def trainable_variables(self) -> Sequence[Any]:
-        return self.optimizer._trainable_variables
-
-    def index(self, variable: Any) -> int:
-        """The position of `variable` in `trainable_variables`, and in each list of slots."""
-        return self.optimizer._get_variable_index(variable)
-
-    def decays(self, variable: Any) -> bool:
-        """False for a variable that is excluded from weight decay."""
-        return self.optimizer._use_weight_decay(variable)
-
-    def slots(self) -> dict[str, Sequence[keras.Variable | None]]:
-        """The attributes that list, for each trainable variable, a variable of the rule's."""
-        own = set(map(id, self.optimizer._variables))
-        return {
-            name: value
-            for name, value in vars(self.optimizer).items()
-            if name not in _NOT_SLOTS
-            and isinstance(value, (list, tuple))
-            and len(value) == len(self.trainable_variables)
-            and any(id(entry) in own for entry in value)
-            and all(entry is None or id(entry) in own for entry in value)
-        }
-
-    def other_state(self) -> list[keras.Variable]:
-        """The optimizer's variables that are neither slots, averages nor accumulators."""
-        lists = [*self.slots(), *_KERAS_STATE]
-        listed = {id(entry) for name in lists for entry in getattr(self.optimizer, name, ())}
-        return [variable for variable in self.optimizer._variables if id(variable) not in listed]
-
-    @contextlib.contextmanager
-    def creating_variables(self) -> Iterator[None]:
-        """Steps out of any trace, into the optimizer's strategy."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(tf.init_scope())
-            if not tf.distribute.has_strategy() and not is_default(self.strategy):
-                stack.enter_context(self.strategy.scope())
+@contextlib.contextmanager
+def creating_variables(optimizer: Any) -> Iterator[None]:
+    """Steps out of any trace, into the optimizer's strategy."""
+    strategy = strategy_of(optimizer)
+    with tf.init_scope():
+        outside = not tf.distribute.has_strategy() and not distribute.is_default(strategy)
+        with strategy.scope() if outside else contextlib.nullcontext():
             yield
 
-    def clip(self, gradients: Sequence[Any]) -> list[Any]:
-        return list(super(StepHook, self.optimizer)._clip_gradients(gradients))  # type: ignore[misc]
 
-    def decay(self, variables: Sequence[Any]) -> None:
-        super(StepHook, self.optimizer)._apply_weight_decay(variables)  # type: ignore[misc]
+def with_each_copy(optimizer: Any, jobs: Sequence[tuple[Any, Callable[[], None]]]) -> None:
+    """For each (variable, job), calls the job once for every device that has the variable."""
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        """Sums gradients over the replicas."""
-        pairs = self.optimizer._all_reduce_sum_gradients(list(zip(gradients, variables)))
-        return [gradient for gradient, _ in pairs]
+    @autograph.unconverted
+    def across_replicas(strategy: Any) -> None:
+        for variable, job in jobs:
+            call = autograph.unconverted(lambda _, job=job: job())
+            strategy.extended.update(backing(variable), call, group=False)
 
-    def across_replicas(self, fn: Any, *args: Any) -> None:
-        """Calls `fn(strategy, *args)` where `strategy.extended.update` may be used."""
-        tf.__internal__.distribute.interim.maybe_merge_call(fn, self.strategy, *args)
+    tf.__internal__.distribute.interim.maybe_merge_call(across_replicas, strategy_of(optimizer))
 
-    def update_each(self, strategy: Any, pairs: Sequence[tuple[Any, Any]], rate: Any) -> None:
-        """Runs the rule for each (gradient, variable), on every device."""
-        self.optimizer._distributed_tf_update_step(strategy, pairs, rate)
 
-    def run_rule(
-        self,
-        gradient: tf.Tensor,
-        variable: keras_variables.VirtualVariable,
-        slots: Mapping[str, keras.Variable],
-        rate: Any,
-    ) -> None:
-        """Runs `update_step` on a copy of the optimizer that knows this one variable."""
-        # Not a number: a rule that indexes some other list by variable must fail, not misread.
-        index = _BucketIndex()
-        rule = object.__new__(self.optimizer.__class__)
-        vars(rule).update(vars(self.optimizer))
-        vars(rule).update({name: {index: slot} for name, slot in slots.items()})
-        vars(rule)["_trainable_variables_indices"] = {variable._unique_id: index}
-        rule.update_step(gradient, variable, rate)
+class Entry(NamedTuple):
+    """A variable as a stand-in knows it. A bucket has no `position` among the trained variables."""
+
+    variable: Any
+    position: int | None
+    slots: Mapping[str, Any]
+    decays: bool
+
+
+def stand_in(
+    optimizer: Any, units: Sequence[Entry], stepped: Sequence[Entry], *, update: Any, clip: Any
+) -> Any:
+    """A plain optimizer with the same settings and counters, built for other variables.
+
+    Args:
+        optimizer: The real one.
+        units: The variables whose averages and accumulators every step keeps.
+        stepped: The variables of this step, which may or may not be among them.
+        update: Replaces weight decay and `update_step`. Its first argument is the latter.
+        clip: Replaces clipping. Its first argument is Keras's own.
+    """
+    result = _copy(optimizer)
+    entries = {key(optimizer, entry.variable): entry for entry in (*units, *stepped)}
+    places = {k: _BucketIndex() if e.position is None else e.position for k, e in entries.items()}
+    own = vars(result)
+    for name in stepped[0].slots:
+        row = _Row(entry.slots[name] for entry in units)
+        row.by_place = {places[k]: entry.slots[name] for k, entry in entries.items()}
+        own[name] = row
+    own["_trainable_variables"] = [entry.variable for entry in units]
+    own["_trainable_variables_indices"] = places
+    own["_use_weight_decay"] = lambda variable: entries[key(optimizer, variable)].decays
+    own["update_step"] = autograph.unconverted(functools.partial(update, result.update_step))
+    own["_clip_gradients"] = autograph.unconverted(functools.partial(clip, result._clip_gradients))
+    if not has_own_decay(optimizer):
+        own["_apply_weight_decay"] = lambda variables: None
+    return result
+
+
+def apply_scaled(scaler: Any, inner: Any, finite: Any, gradients: Any, variables: Any) -> None:
+    """A LossScaleOptimizer's step on one device, around `inner`, with the verdict given."""
+    result = _copy(scaler)
+    vars(result).update(inner_optimizer=inner, check_finite=lambda _: finite)
+    result._common_apply(gradients, variables)
+
+
+def _copy(optimizer: Any) -> Any:
+    """Shares the optimizer's attributes, and has none of our wrappers."""
+    result = object.__new__(type(optimizer))
+    vars(result).update((k, v) for k, v in vars(optimizer).items() if not classes.is_wrapped(v))
+    return result
+
+
+class _Row(list[Any]):
+    """A stand-in's list of slots. It is looked up by the real optimizer's positions."""
+
+    by_place: dict[Any, Any]
+
+    def __getitem__(self, place: Any) -> Any:
+        return self.by_place[place]
 
 
 class _BucketIndex:
+    """Not a number: a rule that indexes some other list by variable must fail, not misread."""
+
     def __index__(self) -> int:
         raise TypeError(
             "This update rule looks up a setting by variable, so it is not element-wise. "

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
-import keras
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops import resource_variable_ops
@@ -13,10 +14,18 @@ _VALUE_KEY = "VARIABLE_VALUE"
 
 
 class VirtualVariable(tf.Variable):
-    """A variable defined by `read` and `write`. It is saved as a real one of its shape would be."""
+    """A variable defined by `read` and `write`. It is saved as a real one of its shape would be.
 
-    def __init__(self, like: tf.Variable, shape: tuple[int, ...], name: str) -> None:
-        self._like = like
+    Attributes:
+        storage: The real variable behind it.
+        strategy: The strategy among whose replicas it stands for a mirrored variable.
+    """
+
+    def __init__(
+        self, storage: tf.Variable, shape: tuple[int, ...], name: str, strategy: Any = None
+    ) -> None:
+        self.storage = storage
+        self.strategy = strategy
         self._shape = tf.TensorShape(shape)
         self._name = name
         self._unique_id = object()  # Keras optimizers tell variables apart by this.
@@ -29,11 +38,11 @@ class VirtualVariable(tf.Variable):
 
     name = property(lambda self: self._name)
     shape = property(lambda self: self._shape)
-    dtype = property(lambda self: self._like.dtype)
-    device = property(lambda self: self._like.device)
-    trainable = property(lambda self: self._like.trainable)
-    synchronization = property(lambda self: self._like.synchronization)
-    aggregation = property(lambda self: self._like.aggregation)
+    dtype = property(lambda self: self.storage.dtype)
+    device = property(lambda self: self.storage.device)
+    trainable = property(lambda self: self.storage.trainable)
+    synchronization = property(lambda self: self.storage.synchronization)
+    aggregation = property(lambda self: self.storage.aggregation)
     constraint = property(lambda self: None)
 
     def __repr__(self) -> str:
@@ -124,37 +133,47 @@ class VirtualVariable(tf.Variable):
             )
 
 
-def backing(variable: Any) -> tf.Variable:
-    """The TensorFlow variable behind a Keras one."""
-    return variable._value if isinstance(variable, keras.Variable) else variable
-
-
-def as_keras(value: tf.Variable, like: keras.Variable) -> keras.Variable:
-    """A Keras variable with the settings of `like` that reads and writes `value`."""
-    variable = object.__new__(type(like))
+def with_value(like: Any, value: tf.Variable | None = None) -> Any:
+    """Another Keras variable with the settings of `like`, which reads and writes `value`."""
+    value = like._value if value is None else value
+    variable: Any = object.__new__(type(like))
     shape = tuple(value.shape)
-    vars(variable).update(vars(like), _value=value, _shape=shape, _ndim=len(shape))
+    vars(variable).update(
+        vars(like), _value=value, _shape=shape, _ndim=len(shape), _dtype=value.dtype.name
+    )
     return variable
 
 
-def rehouse(variable: keras.Variable, value: tf.Variable, strategy: Any) -> None:
-    """Makes `value` the storage of a Keras variable, and frees what it had.
-
-    A function traced earlier still holds the old storage. Emptied, it makes that function fail,
-    where it would otherwise go on with state that nothing else sees.
-    """
-    old, variable._value = variable._value, value
-    empty = tf.zeros([0], old.dtype)
-    for copy in strategy.experimental_local_results(old):
-        with tf.device(copy.device):
-            tf.raw_ops.AssignVariableOp(resource=copy.handle, value=empty)
+def rehouse(variable: Any, value: tf.Variable) -> None:
+    """Makes `value` the storage of a Keras variable."""
+    variable._value = value
 
 
-def captured_ids() -> set[int]:
-    """The `id` of every tensor that the functions now being traced have captured."""
-    ids: set[int] = set()
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    while isinstance(graph, tf.__internal__.FuncGraph):
-        ids.update(map(id, graph.external_captures))
-        graph = graph.outer_graph
-    return ids
+def standing_for(view: VirtualVariable, variable: tf.Variable) -> VirtualVariable:
+    """Has a Keras optimizer take `view` for `variable`."""
+    view._unique_id = variable._unique_id
+    return view
+
+
+def assign_here(variable: tf.Variable, value: tf.Tensor) -> None:
+    """Sets the current device's copy alone, whatever the variable's aggregation."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+
+def plain_variable(initial_value: Callable[[], Any], name: str, device: str) -> tf.Variable:
+    """A variable on one device that no creator or strategy sees."""
+    with tf.device(device):
+        return resource_variable_ops.ResourceVariable(
+            tf.identity(initial_value()), trainable=False, name=name
+        )
+
+
+def unmirrored() -> contextlib.AbstractContextManager[None]:
+    """In this scope each new variable is a single one on the host."""
+
+    def create(next_creator: Any, **arguments: Any) -> tf.Variable:
+        known = ("initial_value", "trainable", "name", "dtype", "shape", "aggregation")
+        with tf.device("CPU:0"):
+            return resource_variable_ops.ResourceVariable(**{k: arguments.get(k) for k in known})
+
+    return tf.variable_creator_scope(create)

@@ -6,9 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars._tf.keras_variables import VirtualVariable
+
 
 def strategy_of(variable: Any) -> Any:
     """The strategy that mirrors a `tf.Variable`, or None."""
+    if isinstance(variable, VirtualVariable):
+        return variable.strategy
     storage = _storage(variable)
     mirrored = isinstance(storage, tf.distribute.DistributedValues)
     return storage.distribute_strategy if mirrored else None
@@ -17,10 +21,10 @@ def strategy_of(variable: Any) -> Any:
 def read_copies(variable: Any) -> list[tuple[str, Any]]:
     """The device and the array of each copy of a `tf.Variable` that this process holds."""
     strategy, storage = strategy_of(variable), _storage(variable)
-    if strategy is None:
+    if not isinstance(storage, tf.distribute.DistributedValues):
         return [(storage.device, variable.numpy())]
     copies = storage.values
-    if hasattr(variable, "_like"):
+    if isinstance(variable, VirtualVariable):
         # Inside `update`, a view reads the copy that is being updated.
         tensors = strategy.extended.update(storage, lambda _: variable.read(), group=False)
     else:
@@ -30,7 +34,7 @@ def read_copies(variable: Any) -> list[tuple[str, Any]]:
 
 def _storage(variable: Any) -> Any:
     """Looks through a packed optimizer's views and tf_keras's mixed-precision wrappers."""
-    for wrapped in ("_like", "_variable"):
+    for wrapped in ("storage", "_variable"):
         inner = vars(variable).get(wrapped)
         if isinstance(inner, tf.Variable):
             return _storage(inner)

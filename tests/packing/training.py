@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-import shared_vars
 from shared_vars import packed
+from tests.support import mirrored
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(8, 3)).astype("float32")
@@ -17,7 +17,10 @@ Y = RANDOM.normal(size=(8, 2)).astype("float32")
 
 @functools.cache
 def strategy(kind):
-    """A shared strategy: ours on `kind` replicas, or one of TensorFlow's by name."""
+    """A shared strategy: ours on `kind` replicas, or one of TensorFlow's by name.
+
+    Ours packs only when asked to, so that a plain optimizer can be run beside a packed one.
+    """
     if isinstance(kind, tf.distribute.Strategy):
         return kind
     if kind is None:
@@ -30,7 +33,7 @@ def strategy(kind):
         return tf.distribute.MirroredStrategy(
             ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
         )
-    return shared_vars.MirroredStrategy([f"CPU:{i}" for i in range(kind)])
+    return mirrored(kind, pack=False)
 
 
 def plain(optimizer):
@@ -60,8 +63,8 @@ class Run:
                 self.optimizer.build(self.model.trainable_variables)
         self.step = self.make_step()
 
-    def make_step(self, edit=list, compile=tf.function):
-        """`edit` may change the list of (gradient, variable) before it is applied."""
+    def make_step(self, edit=list, compile=tf.function, nest=None):
+        """`edit` may change the list of (gradient, variable), and `nest` may wrap the update."""
 
         def replica():
             context = tf.distribute.get_replica_context()
@@ -74,7 +77,12 @@ class Run:
                 error = tf.cast(self.model(x), "float32") - y
                 loss = self.optimizer.scale_loss(tf.reduce_sum(error**2) / len(X))
             variables = self.model.trainable_variables
-            self.optimizer.apply_gradients(edit(zip(tape.gradient(loss, variables), variables)))
+            pairs = edit(zip(tape.gradient(loss, variables), variables))
+
+            def update():
+                self.optimizer.apply_gradients(pairs)
+
+            update() if nest is None else nest(update)
 
         quick = tf.autograph.experimental.do_not_convert
         return compile(quick(lambda: self.strategy.run(quick(replica))))

@@ -1,183 +1,152 @@
-"""Sorts an optimizer's variables into buckets and takes its steps."""
+"""One optimizer's packing: its plan, made when it is built, and the storage that follows it."""
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Mapping, Sequence
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import keras_variables
-from shared_vars._tf.keras_optimizers import Internals
-from shared_vars.training.optimizers import rules
-from shared_vars.training.optimizers.buckets import Bucket
-from shared_vars.training.optimizers.packing_report import BucketReport, PackingReport, Skip
+from shared_vars._tf import keras_optimizers, keras_variables
+from shared_vars._tf.keras_optimizers import backing
+from shared_vars.training.optimizers import rules, storage
+from shared_vars.training.optimizers.plan import Candidate, Options, Plan, make_plan
+from shared_vars.training.optimizers.slot_views import Window
 
 
 class Packer:
-    """The packing state of one optimizer. Variables go by the optimizer's index for them.
+    """What we keep for one optimizer.
 
-    A variable is placed, once and for all, by the first step that has a gradient for it: only then
-    is it known whether the gradient is dense and which variables are stepped together. Nothing but
-    the order of variables and steps goes into that, so all workers arrive at the same buckets.
+    Attributes:
+        options: How to pack.
+        off: Why the optimizer is not to be packed at all.
+        no_owners: Why its variables must not have owners, whatever the rules say.
+        refusal: Why the built optimizer takes the ordinary path.
+        stores: The storage of each unit of the plan. It is empty on the ordinary path.
+        apart: The variables that some step took out of their bucket, and why.
+        stepped: Whether a step has used `stores`.
     """
 
-    def __init__(self, options: rules.Options) -> None:
-        self.options = options
-        self.refusal: str | None = None  # Why the whole optimizer takes the ordinary path.
-        self._buckets: list[Bucket] = []
-        self._skipped: dict[int, str] = {}
-        self._placed: set[int] = set()
+    def __init__(self, off: str | None = None) -> None:
+        self.options = Options()
+        self.off = off
+        self.no_owners: str | None = None
+        self.refusal: str | None = None
+        self.stores: list[storage.Store] = []
+        self.apart: dict[int, str] = {}
+        self.stepped = False
 
-    def configure(self, options: rules.Options, refusal: str | None) -> None:
+    @property
+    def has_owners(self) -> bool:
+        return bool(self.stores) and self.stores[0].unit.owner is not None
+
+    def reason(self, optimizer: Any) -> str | None:
+        """Why the optimizer takes the ordinary path, or will once it is built."""
+        return self.off or self.refusal or rules.optimizer_reason(optimizer, self.options)
+
+    def owner_reason(self, optimizer: Any, variables: Sequence[Any]) -> str | None:
+        return self.no_owners or rules.owner_reason(optimizer, variables)
+
+    def plan(self, optimizer: Any, variables: Sequence[Any]) -> Plan:
+        """The plan for these variables. It changes nothing, and needs no built optimizer."""
+        strategy = keras_optimizers.strategy_of(optimizer)
+        rows = keras_optimizers.slots(optimizer).values()
+        candidates = []
+        for index, variable in enumerate(variables):
+            value = strategy.extended.value_container(backing(variable))
+            slots = [None if row[index] is None else backing(row[index]) for row in rows]
+            devices = tuple(copy.device for copy in strategy.experimental_local_results(value))
+            kind = value.dtype, devices, keras_optimizers.decays(optimizer, variable)
+            reason = rules.bucket_reason(optimizer, variable, slots)
+            candidates.append(Candidate(nbytes(value), kind, reason))
+        shared = self.owner_reason(optimizer, variables) is not None
+        return make_plan(
+            candidates, self.options, 0 if shared else len(strategy.extended.worker_devices)
+        )
+
+    def build(self, optimizer: Any, build: Callable[[], None], variables: Sequence[Any]) -> None:
+        """Has Keras `build` the optimizer, and puts the slots where they will stay."""
+        owned = self.owner_reason(optimizer, variables) is None
+        before = len(keras_optimizers.state(optimizer))
+        with keras_variables.unmirrored() if owned else contextlib.nullcontext():
+            build()
+        made = keras_optimizers.state(optimizer)[before:] if owned else []
+        _outside_traces(lambda: self._place(optimizer, made))
+
+    def configure(self, optimizer: Any, options: Options) -> None:
         """Takes the options of the latest call to `packed`, unless it is too late for them."""
-        if self._placed and options != self.options:
-            raise ValueError(
-                f"This optimizer has already taken packed steps with {self.options}, and its "
-                "buckets cannot change. To use other options, restore its state into a new one."
-            )
-        self.options, self.refusal = options, refusal
-
-    def step(
-        self, internals: Internals, gradients: Sequence[Any], variables: Sequence[Any], rate: Any
-    ) -> None:
-        """Clips, decays, reduces and updates, as one replica."""
-        indices = [internals.index(variable) for variable in variables]
-        variables = [keras_variables.backing(variable) for variable in variables]
-        gradients = [_as_tensor(gradient) for gradient in gradients]
-        groups = self._group(internals, indices, gradients, variables)
-        packed = {index for _, some in groups for index in some}
-        ordinary = [position for position, index in enumerate(indices) if index not in packed]
-        ordinary_variables = [variables[position] for position in ordinary]
-
-        # A variable's own norm needs its own gradient, and a long sum in 16 bits loses too much.
-        clip_first = internals.optimizer.clipnorm or any(v.dtype.size < 4 for v in variables)
-        if clip_first:
-            gradients = internals.clip(gradients)
-        by_index = dict(zip(indices, gradients))
-        gradients = [
-            *(gradients[position] for position in ordinary),
-            *(bucket.join({index: by_index[index] for index in some}) for bucket, some in groups),
-        ]
-        if not clip_first:
-            gradients = internals.clip(gradients)
-        if ordinary:
-            internals.decay(ordinary_variables)
-        leaders = [bucket.members[some[0]] for bucket, some in groups]
-        gradients = internals.reduce(gradients, ordinary_variables + leaders)
-
-        def update(strategy: Any, pairs: Any, vectors: Any, rate: Any) -> None:
-            internals.update_each(strategy, pairs, rate)
-            for (bucket, some), vector in zip(groups, vectors):
-                bucket.update(internals, strategy, some, vector, rate)
-
-        pairs = list(zip(gradients, ordinary_variables))
-        internals.across_replicas(update, pairs, gradients[len(pairs) :], rate)
-
-    def _group(
-        self,
-        internals: Internals,
-        indices: Sequence[int],
-        gradients: Sequence[Any],
-        variables: Sequence[Any],
-    ) -> list[tuple[Bucket, list[int]]]:
-        """Each bucket that this step updates, with those of its members that take part."""
-        counts = collections.Counter(indices)
-        reasons = {
-            index: "a step lists it twice" if counts[index] > 1 else rules.gradient_reason(g, v)
-            for index, g, v in zip(indices, gradients, variables)
-        }
-        self._place(internals, {i: why for i, why in reasons.items() if i not in self._placed})
-        groups = []
-        for bucket in self._buckets:
-            some = []
-            for index in filter(reasons.__contains__, bucket.members):
-                reason = reasons[index]
-                if internals.decays(bucket.members[index]) != bucket.decays:
-                    reason = "its exclusion from weight decay has changed"
-                if reason:
-                    self._skipped[index] = f"in some steps, {reason}"
-                else:
-                    some.append(index)
-            if some:
-                groups.append((bucket, some))
-        return groups
-
-    def _place(self, internals: Internals, gradient_reasons: Mapping[int, str | None]) -> None:
-        if not gradient_reasons:
+        if self.stores and options == self.options:
             return
-        strategy = internals.strategy
-        shared_reason = rules.state_reason(internals)
-        slot_lists = internals.slots().values()
-        captured = keras_variables.captured_ids()
-        kinds: dict[Any, dict[int, tf.Variable]] = {}
-        for index in sorted(gradient_reasons):
-            variable = keras_variables.backing(internals.trainable_variables[index])
-            variable = strategy.extended.value_container(variable)
-            slots = [keras_variables.backing(row[index]) for row in slot_lists]
-            reason = (
-                shared_reason
-                or gradient_reasons[index]
-                or rules.variable_reason(variable, slots, self.options)
-                or rules.capture_reason(strategy, slots, captured)
+        if self._in_use(optimizer):
+            raise ValueError(
+                f"This optimizer is already in use with {self.options}, and its buckets cannot "
+                "change. To use other options, restore its state into a new one."
             )
-            if reason:
-                self._skipped[index] = reason
-                self._placed.add(index)
-            else:
-                kind = variable.dtype, _devices(strategy, variable), internals.decays(variable)
-                kinds.setdefault(kind, {})[index] = variable
-        for variables in kinds.values():
-            for members in _fill(variables, self.options.bucket_bytes):
-                if len(members) > 1:
-                    self._buckets.append(Bucket(internals, members))
-                else:
-                    self._skipped.update(dict.fromkeys(members, "it would be alone in its bucket"))
-                self._placed.update(members)
+        self.options, self.off, self.refusal = options, None, None
+        if optimizer.built:
+            self._place_again(optimizer)
 
-    def report(self, internals: Internals) -> PackingReport:
-        """Where each variable has been placed."""
-        names = [getattr(v, "path", v.name) for v in internals.trainable_variables]
-        buckets = []
-        for bucket in self._buckets:
-            first = next(iter(bucket.members.values()))
-            buckets.append(
-                BucketReport(
-                    variables=tuple(names[index] for index in sorted(bucket.members)),
-                    dtype=first.dtype.name,
-                    devices=_devices(internals.strategy, first),
-                    nbytes=sum(map(rules.nbytes, bucket.members.values())),
-                )
+    def forbid_owners(self, optimizer: Any, reason: str) -> None:
+        """Gives every device its own slots, for code that will run the update rule on each."""
+        if self.has_owners and self._in_use(optimizer):
+            raise RuntimeError(
+                f"Optimizer '{optimizer.name}' has taken steps with each slot on one device, and "
+                f"now every device needs its own: {reason}. Make the strategy with pack=False."
             )
-        packed = {index for bucket in self._buckets for index in bucket.members}
-        default = self.refusal or "no step has had a gradient to apply to it"
-        skipped = [
-            Skip(name, self._skipped.get(index, default))
-            for index, name in enumerate(names)
-            if index in self._skipped or index not in packed
-        ]
-        return PackingReport(len(names), tuple(buckets), tuple(skipped))
+        self.no_owners = reason
+        if self.has_owners:
+            self._place_again(optimizer)
+
+    def _in_use(self, optimizer: Any) -> bool:
+        return self.stepped or any(backing(slot).traced for slot in _views(optimizer))
+
+    def _place_again(self, optimizer: Any) -> None:
+        views = _views(optimizer)
+        # Functions that were traced earlier may hold slots that are no views, so those stay.
+        rows = keras_optimizers.slots(optimizer).values()
+        move = len(views) == sum(slot is not None for row in rows for slot in row)
+        if not move:
+            self.no_owners = self.no_owners or "the optimizer was built before it was packed"
+        _outside_traces(lambda: self._place(optimizer, views, move=move))
+
+    def _place(self, optimizer: Any, homeless: list[Any], *, move: bool = True) -> None:
+        """Each Keras variable in `homeless` gets the plan's storage, or else a mirrored one."""
+        former = [weakref.ref(backing(variable)) for variable in homeless]
+        self.refusal = self.reason(optimizer) or rules.state_reason(optimizer)
+        plan = () if self.refusal else self.plan(optimizer, keras_optimizers.trained(optimizer))
+        rows = keras_optimizers.slots(optimizer)
+        self.stores = [storage.Store(optimizer, unit, rows, move=move) for unit in plan]
+        storage.mirror(optimizer, [v for v, old in zip(homeless, former) if backing(v) is old()])
 
 
-def _as_tensor(gradient: Any) -> Any:
-    if isinstance(gradient, (tf.Tensor, tf.IndexedSlices, tf.SparseTensor)):
-        return gradient
-    return tf.convert_to_tensor(gradient)
+def nbytes(variable: tf.Variable) -> int:
+    """The size of one copy of `variable`, or 0 if its shape is not fixed."""
+    return (variable.shape.num_elements() or 0) * variable.dtype.size
 
 
-def _devices(strategy: Any, variable: tf.Variable) -> tuple[str, ...]:
-    return tuple(copy.device for copy in strategy.experimental_local_results(variable))
+def _views(optimizer: Any) -> list[Any]:
+    return [v for v in keras_optimizers.state(optimizer) if isinstance(backing(v), Window)]
 
 
-def _fill(variables: Mapping[int, tf.Variable], capacity: int) -> list[dict[int, tf.Variable]]:
-    """Cuts `variables`, in order, into groups of at most `capacity` bytes."""
-    groups: list[dict[int, tf.Variable]] = [{}]
-    room = capacity
-    for index, variable in variables.items():
-        if rules.nbytes(variable) > room:
-            groups.append({})
-            room = capacity
-        groups[-1][index] = variable
-        room -= rules.nbytes(variable)
-    return groups
+def _outside_traces(work: Callable[[], None]) -> None:
+    """Runs `work` in a new thread, which is outside every trace, replica and variable creator.
+
+    Within `tf.init_scope`, new variables would still cost a function a second trace, and be an
+    error in a later one.
+    """
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="shared_vars slots")
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]

@@ -1,9 +1,7 @@
-"""Decides what may be packed. Each function gives the reason why not, or None."""
+"""Decides what may be packed or given an owner. Each function gives the reason why not, or None."""
 
 from __future__ import annotations
 
-import dataclasses
-import numbers
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import keras_optimizers
+from shared_vars._tf import distribute, keras_optimizers
+from shared_vars.strategies.settings import settings_of
+from shared_vars.training.optimizers.plan import Options
 
 OLDEST_KERAS = (3, 10)
 
@@ -28,85 +28,80 @@ _STRATEGIES = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The keyword arguments of `packed`."""
-
-    bucket_bytes: int
-    max_variable_bytes: int
-    elementwise: bool
-
-    def __post_init__(self) -> None:
-        for name in ("bucket_bytes", "max_variable_bytes"):
-            size = getattr(self, name)
-            if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-                raise TypeError(f"`{name}` must be an integer, not {size!r}.")
-            if int(size) < 1:
-                raise ValueError(f"`{name}` must be positive, not {size}.")
-        if not isinstance(self.elementwise, bool):
-            raise TypeError(f"`elementwise` must be True or False, not {self.elementwise!r}.")
-
-
-def keras_reason() -> str | None:
-    """Whether this Keras is one whose optimizers are understood."""
+def optimizer_reason(optimizer: Any, options: Options) -> str | None:
+    """Whether we can vouch for an optimizer's step, as far as can be told before it is built."""
     if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < OLDEST_KERAS:
         oldest = ".".join(map(str, OLDEST_KERAS))
         return f"packing needs Keras {oldest} or later, and this is {keras.__version__}"
-    return None
-
-
-def optimizer_reason(optimizer: Any, options: Options) -> str | None:
-    """Whether the update rule gives the same result over a bucket."""
-    kind = optimizer.__class__
-    if issubclass(kind, _built_in(_WHOLE_VARIABLE)):
-        return f"{kind.__name__} looks at a whole variable"
-    if issubclass(kind, _built_in(["MultiOptimizer"])):
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return "packing needs eager execution outside of functions"
+    strategy = keras_optimizers.strategy_of(optimizer)
+    if not isinstance(strategy, _STRATEGIES) and not distribute.is_default(strategy):
+        return f"packing does not support {type(strategy).__name__}"
+    kind, known = type(optimizer), built_in([*_ELEMENTWISE, *_WHOLE_VARIABLE])
+    if keras_optimizers.inner_optimizers(optimizer):
         return f"{kind.__name__} has no rule of its own; pack the optimizers you give it"
-    if kind not in _built_in(_ELEMENTWISE) and not options.elementwise:
+    if kind not in known and not options.elementwise:
         return f"{kind.__name__} is not known to be element-wise; if it is, pass elementwise=True"
-    if changed := keras_optimizers.changed_stages(optimizer):
+    base = next((cls for cls in kind.__mro__ if cls in known), keras.optimizers.Optimizer)
+    if changed := keras_optimizers.changed_stages(optimizer, base):
         return f"this {kind.__name__} replaces {changed[0]}, which packing relies on"
     return None
 
 
-def state_reason(internals: keras_optimizers.Internals) -> str | None:
-    """Whether the slots of a built optimizer can be moved into buckets, here and now."""
-    with tf.init_scope():
-        if not tf.executing_eagerly():
-            return "packing needs eager execution outside of functions"
-    strategy = internals.strategy
-    if not isinstance(strategy, _STRATEGIES) and not keras_optimizers.is_default(strategy):
-        return f"packing does not support {type(strategy).__name__}"
-    for variable in internals.other_state():
+def state_reason(optimizer: Any) -> str | None:
+    """Whether all that a built optimizer keeps for each variable can be found."""
+    for variable in keras_optimizers.other_state(optimizer):
         if variable.ndim:
             return f"'{variable.path}' is not in a list with one slot for each variable"
-    slots = [id(slot) for row in internals.slots().values() for slot in row if slot is not None]
+    rows = keras_optimizers.slots(optimizer).values()
+    slots = [id(slot) for row in rows for slot in row if slot is not None]
     if len(set(slots)) < len(slots):
         return "the optimizer lists a slot more than once"
+    variables = keras_optimizers.trained(optimizer)
+    if len({keras_optimizers.key(optimizer, variable) for variable in variables}) < len(variables):
+        return "the optimizer lists a variable more than once"
     return None
 
 
-def variable_reason(variable: tf.Variable, slots: Sequence[Any], options: Options) -> str | None:
-    """Whether a variable with these slots belongs in a bucket."""
-    if not variable.dtype.is_floating:
-        return f"its dtype is {variable.dtype.name}"
-    if not variable.shape.is_fully_defined():
+def owner_reason(optimizer: Any, variables: Sequence[Any]) -> str | None:
+    """Whether one device can update a variable for all the others."""
+    strategy = keras_optimizers.strategy_of(optimizer)
+    settings = settings_of(strategy)
+    if settings is None or distribute.collective_ops(strategy.extended) is None:
+        return "only the mirrored strategies of shared_vars have owners"
+    if not settings.like_one_device and keras_optimizers.clips(optimizer):
+        return "with like_one_device=False, each replica clips its own gradient"
+    count = len(strategy.extended.worker_devices)
+    for variable in variables:
+        value = keras_optimizers.backing(variable)
+        name = getattr(variable, "path", variable.name)
+        if keras_optimizers.is_overwritten(variable):
+            return f"'{name}' is overwritten with its gradient"
+        if (
+            not isinstance(value, tf.distribute.DistributedValues)
+            or value.synchronization == tf.VariableSynchronization.ON_READ
+            or len(value.values) != count
+        ):
+            return f"'{name}' is not mirrored on every device"
+    return None
+
+
+def bucket_reason(optimizer: Any, variable: Any, slots: Sequence[Any]) -> str | None:
+    """Whether a variable with these slots belongs in a bucket, if it is small."""
+    value = keras_optimizers.backing(variable)
+    if isinstance(optimizer, built_in(_WHOLE_VARIABLE)):
+        return f"{type(optimizer).__name__} looks at a whole variable"
+    if keras_optimizers.is_overwritten(variable):
+        return "it is overwritten with its gradient"
+    if not value.dtype.is_floating:
+        return f"its dtype is {value.dtype.name}"
+    if not value.shape.is_fully_defined():
         return "its shape is not fixed"
-    if variable.synchronization == tf.VariableSynchronization.ON_READ:
+    if value.synchronization == tf.VariableSynchronization.ON_READ:
         return "it is synchronized on read"
-    limit = min(options.max_variable_bytes, options.bucket_bytes)
-    if nbytes(variable) > limit:
-        return f"it is large (over {limit:,} bytes)"
-    if any(s is None or s.shape != variable.shape or s.dtype != variable.dtype for s in slots):
+    if any(s is None or s.shape != value.shape or s.dtype != value.dtype for s in slots):
         return "its slots differ from it in shape or dtype"
-    return None
-
-
-def capture_reason(strategy: Any, slots: Sequence[tf.Variable], captured: set[int]) -> str | None:
-    """Whether slots can move without leaving behind ops that the current trace already has."""
-    copies = [copy for slot in slots for copy in strategy.experimental_local_results(slot)]
-    if any(id(copy.handle) in captured for copy in copies):
-        return "its first step uses its slots before the update"
     return None
 
 
@@ -119,10 +114,25 @@ def gradient_reason(gradient: Any, variable: tf.Variable) -> str | None:
     return None
 
 
-def nbytes(variable: tf.Variable) -> int:
-    """The size of one copy of `variable`."""
-    return variable.shape.num_elements() * variable.dtype.size
+def changes_only_given_rows(optimizer: Any, variable: Any) -> bool:
+    """Whether a step with a sparse gradient leaves the variable's other rows as they are."""
+    kind = type(optimizer)
+    lazy = kind is keras.optimizers.Adagrad or (
+        kind is keras.optimizers.SGD and not optimizer.momentum
+    )
+    return lazy and not (
+        keras_optimizers.decays(optimizer, variable)
+        or overwrites_with_averages(optimizer)
+        or optimizer.gradient_accumulation_steps
+        or variable.constraint is not None
+    )
 
 
-def _built_in(names: Sequence[str]) -> tuple[type, ...]:
+def overwrites_with_averages(optimizer: Any) -> bool:
+    """Whether a step may set every variable, even one without a gradient, to its average."""
+    return bool(optimizer.use_ema and optimizer.ema_overwrite_frequency)
+
+
+def built_in(names: Sequence[str]) -> tuple[type, ...]:
+    """Those of Keras's optimizer classes that this release has."""
     return tuple(getattr(keras.optimizers, n) for n in names if hasattr(keras.optimizers, n))

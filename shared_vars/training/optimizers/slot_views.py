@@ -1,88 +1,70 @@
-"""Variables that own no memory: a part of one variable, and many variables as one."""
+"""Variables that own no memory, through which a slot keeps its plain name and shape."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import tensorflow as tf
 
+from shared_vars._tf import distribute
 from shared_vars._tf.keras_variables import VirtualVariable
 from shared_vars.training.optimizers import layout
 
 
 class Window(VirtualVariable):
-    """Some spans of a vector variable, read and written as one variable of the given shape."""
+    """A variable, or a span of a vector variable, read and written with the given shape.
 
-    def __init__(
-        self, vector: tf.Variable, spans: Sequence[range], shape: layout.Shape, name: str
-    ) -> None:
-        super().__init__(vector, shape, name)
-        self._vector = vector
-        # Cutting at these edges gives pieces that lie in turn outside and inside the window.
-        edges = [0, spans[0].start, spans[0].stop]
-        for span in spans[1:]:
-            if span.start == edges[-1]:
-                edges[-1] = span.stop
-            else:
-                edges += [span.start, span.stop]
-        edges.append(vector.shape[0])
-        self._sizes = [stop - start for start, stop in zip(edges, edges[1:])]
+    If the storage has an owner, it stands for a mirrored variable: when every replica writes, as
+    each would to its own copy, only the owner's write is made.
 
-    def read(self) -> tf.Tensor:
-        vector = tf.convert_to_tensor(self._vector)
-        if len(self._sizes) == 3:
-            inside = tf.slice(vector, self._sizes[:1], self._sizes[1:2])
-        else:
-            inside = layout.concat(layout.split(vector, self._sizes)[1::2])
-        return tf.reshape(inside, self.shape)
-
-    def write(self, value: tf.Tensor) -> None:
-        pieces = layout.split(tf.convert_to_tensor(self._vector), self._sizes)
-        pieces[1::2] = layout.split(tf.reshape(value, [-1]), self._sizes[1::2])
-        self._vector.assign(layout.concat(pieces))
-
-
-class Joined(VirtualVariable):
-    """One device's copies of several variables as a vector. Writes wait for `flush`.
-
-    Most rules only add to or subtract from their variable. Then the members are never read, and
-    each costs one op.
+    Attributes:
+        owner: The position of the one device that holds the storage, if only one does.
+        traced: Whether a function holds the storage through this view.
     """
 
-    def __init__(self, members: Sequence[tf.Variable], plan: layout.Layout) -> None:
-        super().__init__(members[0], (plan.size,), "bucket")
-        self._members = members
-        self._layout = plan
-        self._current: tf.Tensor | None = None
-        self._pending: tuple[str, tf.Tensor] | None = None
+    def __init__(
+        self,
+        storage: tf.Variable,
+        span: range | None,
+        shape: layout.Shape,
+        name: str,
+        owner: int | None = None,
+        strategy: tf.distribute.Strategy | None = None,
+    ) -> None:
+        super().__init__(storage, shape, name, strategy)
+        self._span = span
+        self.owner = owner
+        self.traced = False
 
     def read(self) -> tf.Tensor:
-        if self._current is None:
-            self.flush()
-            self._current = self._layout.join(self._members)
-        return self._current
+        self.traced |= tf.inside_function()
+        whole = tf.convert_to_tensor(self.storage)
+        if self._span is None:
+            return whole
+        return tf.reshape(tf.slice(whole, [self._span.start], [len(self._span)]), self.shape)
 
     def write(self, value: tf.Tensor) -> None:
-        self._current = value
-        self._pending = "assign", value
+        self.traced |= tf.inside_function()
+        if self.owner is not None and distribute.current_device_of(self.strategy) not in (
+            None,
+            self.owner,
+        ):
+            return
+        if self._span is not None:
+            whole = tf.convert_to_tensor(self.storage)
+            before, after = whole[: self._span.start], whole[self._span.stop :]
+            value = tf.concat([before, tf.reshape(value, [-1]), after], 0)
+        self.storage.assign(value)
 
-    def assign_add(self, delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._shift("assign_add", delta)
 
-    def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._shift("assign_sub", delta)
+class Nothing(VirtualVariable):
+    """A variable without elements. A device that owns no variable of a step updates this one."""
 
-    def _shift(self, method: str, delta: Any) -> VirtualVariable:
-        if self._current is not None or self._pending is not None:
-            return getattr(super(), method)(delta)
-        self._pending = method, self.checked(delta)
-        return self
+    def __init__(self, like: tf.Variable) -> None:
+        super().__init__(like, (0,), "nothing")
 
-    def flush(self) -> None:
-        """Passes what was written on to the members."""
-        if self._pending is not None:
-            method, vector = self._pending
-            self._pending = None
-            for member, part in zip(self._members, self._layout.split(vector)):
-                getattr(member, method)(part, read_value=False)
+    dtype = tf.float32
+
+    def read(self) -> tf.Tensor:
+        return tf.zeros([0])
+
+    def write(self, value: tf.Tensor) -> None:
+        pass

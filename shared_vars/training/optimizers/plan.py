@@ -1,0 +1,119 @@
+"""Which variables are updated together, and on which device. Plain values in and out."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from collections.abc import Hashable, Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `packed`. Our strategies pack with the defaults."""
+
+    bucket_bytes: int = 128 * 1024
+    max_variable_bytes: int = 32 * 1024
+    elementwise: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("bucket_bytes", "max_variable_bytes"):
+            size = getattr(self, name)
+            if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+                raise TypeError(f"`{name}` must be an integer, not {size!r}.")
+            if int(size) < 1:
+                raise ValueError(f"`{name}` must be positive, not {size}.")
+        if not isinstance(self.elementwise, bool):
+            raise TypeError(f"`elementwise` must be True or False, not {self.elementwise!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """What the plan needs to know of one variable.
+
+    Attributes:
+        nbytes: The size of one copy.
+        kind: Only variables of one kind share a bucket.
+        reason: Why it must stay out of every bucket, if it must.
+    """
+
+    nbytes: int
+    kind: Hashable = None
+    reason: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Unit:
+    """One reduction and one update: of a bucket of small variables, or of a single variable.
+
+    Attributes:
+        members: The variables, by their position in the optimizer.
+        nbytes: Their size together.
+        reason: Why a single variable is in no bucket. A bucket has none.
+        owner: The position of the device that keeps the slots and updates. None means all do.
+    """
+
+    members: tuple[int, ...]
+    nbytes: int
+    reason: str | None = None
+    owner: int | None = None
+
+    @property
+    def is_bucket(self) -> bool:
+        return len(self.members) > 1
+
+
+Plan = tuple[Unit, ...]
+
+
+def make_plan(candidates: Sequence[Candidate], options: Options, owners: int = 0) -> Plan:
+    """Fills buckets in order, and deals the units out among `owners` devices, if there are any.
+
+    Nothing but the arguments goes into it, so all workers arrive at the same plan.
+
+    >>> plan = make_plan([Candidate(size) for size in (10, 900, 10, 500)], Options(100), owners=2)
+    >>> [(unit.members, unit.owner) for unit in plan]
+    [((0, 2), 1), ((1,), 0), ((3,), 1)]
+    """
+    limit = min(options.max_variable_bytes, options.bucket_bytes)
+    units: list[Unit] = []
+    kinds: dict[Hashable, list[int]] = {}
+    for index, candidate in enumerate(candidates):
+        large = f"it is large (over {limit:,} bytes)" if candidate.nbytes > limit else None
+        if reason := candidate.reason or large:
+            units.append(Unit((index,), candidate.nbytes, reason))
+        else:
+            kinds.setdefault(candidate.kind, []).append(index)
+    for indices in kinds.values():
+        units += _fill({index: candidates[index].nbytes for index in indices}, options.bucket_bytes)
+    units.sort(key=lambda unit: unit.members)
+    return _deal(units, owners) if owners else tuple(units)
+
+
+def _fill(sizes: dict[int, int], capacity: int) -> list[Unit]:
+    """Cuts the variables, in order, into buckets of at most `capacity` bytes."""
+    groups: list[list[int]] = [[]]
+    room = capacity
+    for index, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = capacity
+        groups[-1].append(index)
+        room -= size
+    return [
+        Unit(
+            tuple(group),
+            sum(map(sizes.__getitem__, group)),
+            None if len(group) > 1 else "it would be alone in its bucket",
+        )
+        for group in groups
+    ]
+
+
+def _deal(units: list[Unit], owners: int) -> Plan:
+    """Gives each unit, the largest first, to the device that has the fewest bytes so far."""
+    loads = [0] * owners
+    for at in sorted(range(len(units)), key=lambda at: -units[at].nbytes):
+        owner = loads.index(min(loads))
+        loads[owner] += units[at].nbytes
+        units[at] = dataclasses.replace(units[at], owner=owner)
+    return tuple(units)
