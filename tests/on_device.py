@@ -3,6 +3,7 @@
 It is a program of its own, since the other tests hide the GPUs: python -m tests.on_device GPU
 """
 
+import functools
 import sys
 
 import keras
@@ -10,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 import shared_vars
-from tests.support import MODES, executed_nodes
+from tests.multi_worker.support import assert_close
+from tests.support import EMULATED, MODES, executed_nodes
 
 
 def two_devices(device_type):
@@ -29,29 +31,31 @@ def train(strategy, jit_compile=False):
         optimizer = keras.optimizers.Adam()
         optimizer.build(model.trainable_variables)
 
-    def step():
+    def gradients():
         with tf.GradientTape() as tape:
             loss = tf.reduce_sum(model(tf.ones([2, 3])) ** 2)
-        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        return tape.gradient(loss, model.trainable_variables)
 
-    replica_step = tf.function(step, jit_compile=True) if jit_compile else step
-    traced = tf.function(lambda: strategy.run(replica_step))
+    # Keras's optimizers reach `merge_call`, which TensorFlow's strategy cannot compile.
+    compute = tf.function(gradients, jit_compile=True) if jit_compile else gradients
+    traced = tf.function(
+        lambda: strategy.run(lambda: optimizer.apply(compute(), model.trainable_variables))
+    )
     nodes = executed_nodes(lambda: [traced() for _ in range(3)])
     return model.get_weights(), len({n.device for n in nodes if n.op == "_ReadVariablesOp"})
 
 
 def main(device_type):
     devices = two_devices(device_type)
-    stock = tf.distribute.MirroredStrategy(devices)
-    expected, _ = train(stock)
+    expected, _ = train(tf.distribute.MirroredStrategy(devices))
+    ours = functools.partial(shared_vars.MirroredStrategy, devices, like_one_device=False)
     for merge in MODES:
-        weights, reading = train(shared_vars.MirroredStrategy(devices, merge=merge))
+        weights, reading = train(ours(merge=merge))
         np.testing.assert_equal(weights, expected)
         print(merge, reading)
-    # XLA compiles a replica's reductions only on separate, physical GPUs.
-    if device_type == "GPU" and len(tf.config.list_physical_devices("GPU")) > 1:
-        weights, _ = train(shared_vars.MirroredStrategy(devices), jit_compile=True)
-        np.testing.assert_equal(weights, train(stock, jit_compile=True)[0])
+    assert_close(train(shared_vars.MirroredStrategy(devices))[0], expected)
+    if not (EMULATED and device_type == "GPU"):
+        assert_close(train(ours(), jit_compile=True)[0], expected)
 
 
 if __name__ == "__main__":

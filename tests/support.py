@@ -22,8 +22,10 @@ from shared_vars.functions import capabilities
 ROOT = pathlib.Path(__file__).parent.parent
 DEVICE_TYPE = os.environ.get("SHARED_VARS_TEST_DEVICE", "CPU")
 DEVICE_COUNT = len(tf.config.get_visible_devices("GPU")) if DEVICE_TYPE == "GPU" else 4
+EMULATED = DEVICE_TYPE == "GPU" and "EMULATED_GPUS" in os.environ
 CATALOGUE = models.CATALOGUE
 MODES = ("off", "auto", "all")
+needs_xla = pytest.mark.skipif(EMULATED, reason="emulated GPUs have no XLA")
 every_framework = pytest.mark.parametrize(
     "framework", [keras, tf_keras, snt], ids=lambda module: module.__name__
 )

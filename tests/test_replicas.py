@@ -12,7 +12,7 @@ import tf_keras
 import shared_vars
 from shared_vars import check_replicas, packed
 from shared_vars.callbacks import CheckReplicas
-from tests.support import cpus, every_framework, mirrored, multiplier, run_python
+from tests.support import DEVICE_TYPE, devices, every_framework, mirrored, multiplier, run_python
 
 X = np.random.default_rng(0).normal(size=(32, 3)).astype("float32")
 
@@ -33,15 +33,15 @@ def test_a_finding_gives_the_name_the_devices_and_the_sizes():
     report = check_replicas(with_copies([1.0, 2.0], [1.0, 2.0], [0.5, 2.25], [math.nan, math.inf]))
     (finding,) = report.findings
     assert not report
-    assert (finding.name, finding.reference) == ("v", "CPU:0")
-    assert finding.differences == {"CPU:2": 0.5, "CPU:3": math.inf}
-    assert finding.not_finite == {"CPU:3": 2}
+    assert (finding.name, finding.reference) == ("v", f"{DEVICE_TYPE}:0")
+    assert finding.differences == {f"{DEVICE_TYPE}:2": 0.5, f"{DEVICE_TYPE}:3": math.inf}
+    assert finding.not_finite == {f"{DEVICE_TYPE}:3": 2}
     assert str(report).splitlines() == [
         "1 of 1 variables are at fault.",
         "variable  device  problem",
-        "v         CPU:2   differs from CPU:0 by 0.5",
-        "v         CPU:3   differs from CPU:0 by inf",
-        "v         CPU:3   not finite in 2 of its values",
+        f"v         {DEVICE_TYPE}:2   differs from {DEVICE_TYPE}:0 by 0.5",
+        f"v         {DEVICE_TYPE}:3   differs from {DEVICE_TYPE}:0 by inf",
+        f"v         {DEVICE_TYPE}:3   not finite in 2 of its values",
     ]
 
 
@@ -62,17 +62,20 @@ def test_a_finding_gives_the_name_the_devices_and_the_sizes():
 def test_differences_are_exact_for_every_dtype(dtype, first, second, gap, wrap):
     assert check_replicas(with_copies(wrap(first), wrap(first), dtype=dtype))
     (finding,) = check_replicas(with_copies(wrap(first), wrap(second), dtype=dtype)).findings
-    assert (finding.differences, finding.not_finite) == ({"CPU:1": gap}, {})
+    assert (finding.differences, finding.not_finite) == ({f"{DEVICE_TYPE}:1": gap}, {})
 
 
 def test_copies_that_agree_on_nan_are_still_at_fault():
     (finding,) = check_replicas(with_copies([math.nan, 1.0], [math.nan, 1.0])).findings
-    assert (finding.differences, finding.not_finite) == ({}, {"CPU:0": 1, "CPU:1": 1})
+    assert (finding.differences, finding.not_finite) == (
+        {},
+        {f"{DEVICE_TYPE}:0": 1, f"{DEVICE_TYPE}:1": 1},
+    )
 
 
 def test_copies_of_unlike_shapes_differ():
     (finding,) = check_replicas(with_copies([1.0], [1.0, 1.0], shape=[None])).findings
-    assert finding.differences == {"CPU:1": math.inf}
+    assert finding.differences == {f"{DEVICE_TYPE}:1": math.inf}
 
 
 def test_an_empty_variable_passes():
@@ -93,7 +96,7 @@ def test_local_and_ignored_variables_are_passed_over():
 
 
 def test_a_single_copy_is_checked_for_nans():
-    with tf.distribute.experimental.CentralStorageStrategy(cpus()).scope():
+    with tf.distribute.experimental.CentralStorageStrategy(devices()).scope():
         central = tf.Variable(math.inf, name="central")
     plain = [tf.Variable(math.nan, name="plain"), tf.Variable(1.0), central]
     assert names(check_replicas(plain)) == ["plain", "central"]
@@ -108,7 +111,7 @@ def test_it_takes_nests_and_generators_and_counts_a_variable_once():
 
 @every_framework
 def test_it_names_the_weight_of_a_layer(framework):
-    with tf.distribute.MirroredStrategy(cpus()).scope():
+    with tf.distribute.MirroredStrategy(devices()).scope():
         layer = multiplier(framework, 2.0, name="head")
         layer(tf.ones((1, 1)))
         assert check_replicas(layer).checked == 2
@@ -116,7 +119,7 @@ def test_it_names_the_weight_of_a_layer(framework):
     (weight.value if framework is keras else weight).values[1].assign([[5.0]])
     (finding,) = check_replicas(layer).findings
     assert finding.name in ("head/w", "head/kernel")
-    assert finding.differences == {"CPU:1": 3.0}
+    assert finding.differences == {f"{DEVICE_TYPE}:1": 3.0}
 
 
 def test_it_sees_through_mixed_precision():
@@ -125,7 +128,7 @@ def test_it_sees_through_mixed_precision():
         layer.build((1, 1))
     layer.bias.values[1].assign([2**-40])
     (finding,) = check_replicas(layer).findings
-    assert finding.differences == {"CPU:1": 2**-40}
+    assert finding.differences == {f"{DEVICE_TYPE}:1": 2**-40}
 
 
 def compiled(middle, optimizer=keras.optimizers.SGD, **options):
@@ -155,7 +158,10 @@ def test_it_names_the_slot_of_a_packed_optimizer():
     vector = slot.value._vector.values[1]
     vector.assign_add(tf.one_hot(slot.value._sizes[0], vector.shape[0]))
     (finding,) = check_replicas(model).findings
-    assert (finding.name, finding.differences) == (slot.path, {"CPU:1": pytest.approx(1.0)})
+    assert (finding.name, finding.differences) == (
+        slot.path,
+        {f"{DEVICE_TYPE}:1": pytest.approx(1.0)},
+    )
 
 
 @pytest.mark.parametrize("source", [None, 3, "weights", np.ones(2), tf.ones(2), [tf.ones(2)]])
@@ -189,7 +195,9 @@ def test_the_callback_lets_a_sound_model_train():
 )
 def test_the_callback_raises_at_the_first_check(every, per_execution, moment):
     model = compiled(keras.layers.BatchNormalization, steps_per_execution=per_execution)
-    with pytest.raises(RuntimeError, match=f"(?s)After {moment}, 2 of .*moving_mean +CPU:1"):
+    with pytest.raises(
+        RuntimeError, match=f"(?s)After {moment}, 2 of .*moving_mean +{DEVICE_TYPE}:1"
+    ):
         fit(model, CheckReplicas(every))
 
 

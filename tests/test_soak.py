@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import shared_vars
-from tests.support import cpus, mirrored, per_replica
+from tests.support import devices, mirrored, per_replica
 
 pytestmark = [pytest.mark.soak, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
@@ -59,7 +59,7 @@ def training_step(strategy, width, pack):
 
 @pytest.fixture(scope="module")
 def stock():
-    return tf.distribute.MirroredStrategy(cpus())
+    return tf.distribute.MirroredStrategy(devices())
 
 
 def test_ten_thousand_steps(stock):
@@ -68,6 +68,26 @@ def test_ten_thousand_steps(stock):
     for pack in (False, True):
         ours = growth(f"10,000 steps, {pack=}", training_step(mirrored(), 64, pack), 500, 10_000)
         assert ours < max(1.25 * theirs, 1 / 1024)
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["in the step", "in each replica's function"])
+def test_reductions_keep_nothing_in_a_loop_or_in_repeated_steps(nested):
+    """With a new key each time, TensorFlow's records of 10,000 reductions take 8 MiB."""
+    strategy = mirrored()
+
+    def total():
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.ones([2]))
+
+    inner = tf.function(total) if nested else total
+    step = tf.function(lambda: strategy.run(lambda: inner()).values[0], autograph=False)
+
+    @tf.function
+    def loop():
+        for _ in tf.range(10_000):
+            step()
+
+    assert growth("10,000 iterations", loop, 1, 1) < 1
+    assert growth("10,000 steps", step, 500, 10_000) < 1 / 10_000
 
 
 def test_two_hundred_models(stock):

@@ -64,3 +64,11 @@ def reduces_with_collectives(extended: Any, value: Any) -> bool:
     """Whether a strategy would reduce this value with collective ops."""
     choose = getattr(extended, "_get_cross_device_ops", lambda _: None)
     return isinstance(choose(value), CollectiveAllReduce)
+
+
+def sums_on_host(extended: Any, value: Any) -> bool:
+    """Whether a strategy would pass over its own `cross_device_ops` for this value."""
+    choose = getattr(extended, "_get_cross_device_ops", None)
+    if choose is None or isinstance(choose(value), CollectiveAllReduce):
+        return False
+    return choose(value) is not extended._cross_device_ops

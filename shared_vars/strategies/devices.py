@@ -37,7 +37,10 @@ def split_cpu(count: int) -> list[str]:
 
 
 def resolve(devices: Any) -> list[str]:
-    """The full names of one device or several. Raises if one is missing or repeated."""
+    """The full names of one device or several. Raises if one is missing or repeated.
+
+    A physical device that is split into several logical ones stands for the first of them.
+    """
     if isinstance(devices, (str, tf.config.LogicalDevice, tf.config.PhysicalDevice, tf.DeviceSpec)):
         devices = [devices]
     if not isinstance(devices, Iterable):
@@ -56,6 +59,8 @@ def resolve(devices: Any) -> list[str]:
 
 def _find(device: Any, available: list[Any]) -> str:
     wanted = _parse(device)
+    if "physical_device:" in str(getattr(device, "name", device)):
+        wanted = wanted.replace(device_index=_first_logical_index(wanted))
     job = None if wanted.job == "localhost" else wanted.job
     for spec in available:
         if (
@@ -67,6 +72,20 @@ def _find(device: Any, available: list[Any]) -> str:
     names = ", ".join(spec.to_string() for spec in available)
     hint = " shared_vars.split_cpu(n) makes n logical CPUs." if wanted.device_type == "CPU" else ""
     raise ValueError(f"Device {device!r} does not exist. TensorFlow sees {names}.{hint}")
+
+
+def _first_logical_index(physical: tf.DeviceSpec) -> int:
+    """Logical devices are numbered without the hidden ones, and a split device has several."""
+    kind, wanted = physical.device_type, physical.device_index or 0
+    cards, visible = tf.config.list_physical_devices(kind), tf.config.get_visible_devices(kind)
+    if wanted >= len(cards):
+        raise ValueError(f"Physical device {kind}:{wanted} does not exist. There are {len(cards)}.")
+    if cards[wanted] not in visible:
+        raise ValueError(
+            f"Physical device {kind}:{wanted} is hidden by tf.config.set_visible_devices."
+        )
+    earlier = [card for card in cards[:wanted] if card in visible]
+    return sum(len(tf.config.get_logical_device_configuration(x) or [x]) for x in earlier)
 
 
 def _parse(device: Any) -> Any:

@@ -1,6 +1,8 @@
 """Runs a function on a cluster of worker processes on the loopback interface."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -15,8 +17,9 @@ from tests.multi_worker.support import free_addresses
 from tests.support import DEVICE_TYPE, devices
 
 
-@pytest.fixture(scope="session")
-def launcher():
+@functools.cache
+def _started_launcher():
+    """One for the whole process, however many modules import the fixtures."""
     process = subprocess.Popen(
         [sys.executable, "-m", "tests.multi_worker.launcher"],
         cwd=Path(__file__).parents[2],
@@ -25,10 +28,18 @@ def launcher():
         text=True,
         start_new_session=True,
     )
-    with process:
-        yield process
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+    atexit.register(_end, process)
+    return process
+
+
+def _end(process):
+    with process, contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    return _started_launcher()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,6 @@ import sys
 import time
 from pathlib import Path
 
-import keras  # noqa: F401
 import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 
@@ -25,6 +24,8 @@ DEADLINE = 200  # Under the strategy's default timeout, so a timeout that is ign
 
 def serve():
     """Starts a cluster for each line of input, and answers with its exit codes."""
+    for module in ("keras", "tf_keras", "sonnet", "pytest", "hypothesis"):
+        importlib.import_module(module)
     gc.freeze()
     for line in sys.stdin:
         request = json.loads(line)

@@ -1,7 +1,9 @@
 """A worker that is missing, short, gone or dead gives the others an error, never a hang."""
 
 import os
+import pathlib
 import signal
+import threading
 
 import pytest
 import tensorflow as tf
@@ -128,3 +130,20 @@ def test_a_restart_after_each_kill_ends_on_the_weights_of_an_unbroken_run(run_cl
     for first, weights in run_cluster(train_with_checkpoints, folder=folder):
         assert first == 6
         assert_equal(weights, unbroken)
+
+
+def after_the_main_thread(rank, folder):
+    def work():
+        threading.main_thread().join()
+        strategy = shared_vars.MultiWorkerMirroredStrategy(timeout=60)
+        with strategy.scope():
+            weight = tf.Variable(2.0 + rank)
+        step = tf.function(lambda: strategy.reduce("SUM", strategy.run(lambda: weight * 1), None))
+        pathlib.Path(folder, str(rank)).write_text(str(float(step())))
+
+    threading.Thread(target=work).start()
+
+
+def test_a_cluster_starts_in_threads_that_outlive_the_main_ones(run_cluster, tmp_path):
+    run_cluster(after_the_main_thread, size=3, folder=str(tmp_path))
+    assert [(tmp_path / str(rank)).read_text() for rank in range(3)] == ["6.0"] * 3

@@ -7,8 +7,9 @@ import tensorflow as tf
 
 import shared_vars
 from tests.multi_worker.support import error_of
+from tests.support import DEVICE_TYPE
 
-FIRST, SECOND, THIRD = (f"/job:worker/task:{task}/CPU:0" for task in range(3))
+FIRST, SECOND, THIRD = (f"/job:worker/task:{task}/{DEVICE_TYPE}:0" for task in range(3))
 
 
 def worker(rank, ours):

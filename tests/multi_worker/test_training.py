@@ -58,6 +58,7 @@ def built_in_the_first_traced_step(strategy, rank):
         if not made:
             made.append(tf.Variable(lambda: tf.fill([2], 1.0 + rank), name="callable"))
             made.append(tf.Variable(tf.constant([2.0 + rank]), name="tensor"))
+            made.append(tf.Variable(lambda: tf.fill([2], 3 + rank), name="int32"))
         return made[0] * made[1]
 
     step = tf.function(lambda: strategy.run(replica), autograph=False)
@@ -69,14 +70,17 @@ def built_in_an_eager_run(strategy, rank):
 
 
 def initial_values_of_every_kind(strategy, rank):
-    dtypes = [tf.bool, tf.int32, tf.int64, tf.float16, tf.float64]
+    dtypes = [tf.bool, tf.uint8, tf.int32, tf.uint32, tf.int64]
+    dtypes += [tf.float16, tf.bfloat16, tf.float64, tf.complex64]
     with strategy.scope():
         made = [
             tf.Variable(tf.cast(tf.fill(tf.constant(shape, tf.int32), 1 - rank), dtype))
             for dtype in dtypes
             for shape in ([], [0], [3, 2])
         ]
-    return [variable.numpy() for variable in made]
+    assert [variable.dtype for variable in made[::3]] == dtypes
+    assert shared_vars.check_replicas(made)
+    return [variable.numpy().astype("complex128") for variable in made]
 
 
 def fit(strategy, rank, library, x, y, **options):

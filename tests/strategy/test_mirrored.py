@@ -11,7 +11,16 @@ import tensorflow as tf
 import tf_keras
 
 import shared_vars
-from tests.support import CATALOGUE, MODES, cpus, executed, mirrored, per_replica, run_python
+from tests.support import (
+    CATALOGUE,
+    DEVICE_TYPE,
+    MODES,
+    devices,
+    executed,
+    mirrored,
+    per_replica,
+    run_python,
+)
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +28,7 @@ def stock():
     class Stock(tf.distribute.MirroredStrategy):
         _collective_key_base = 5000  # Other tests' stock strategies would collide with it.
 
-    return Stock(cpus())
+    return Stock(devices())
 
 
 def pair(strategy):
@@ -50,7 +59,9 @@ def test_a_function_given_to_run_is_merged(merge):
     ops = executed(lambda: strategy.run(step, (1.0,)))
     assert per_replica(strategy, strategy.run(step, kwargs={"x": 1.0})) == [12.0, 12.0]
     assert ops["_VarHandlesOp"] == (0 if merge == "off" else 2)
-    assert ops["_ReadVariablesOp"] == (2 if merge == "all" else 0)
+    assert ops["_ReadVariablesOp"] == (
+        2 if merge == "all" or (merge, DEVICE_TYPE) == ("auto", "GPU") else 0
+    )
 
 
 @pytest.mark.parametrize("in_scope", [False, True])
@@ -120,7 +131,7 @@ def test_keras_gives_the_same_bits_on_the_merged_path(stock, framework):
 
     expected, _ = train(stock)
     for merge in ("auto", "all"):
-        got, ops = train(mirrored(merge=merge))
+        got, ops = train(mirrored(merge=merge, like_one_device=False))
         np.testing.assert_equal(got, expected)
         assert all(counts["_VarHandlesOp"] >= 2 for counts in ops)
         assert all(counts["_ReadVariablesOp"] >= 2 for counts in ops)

@@ -6,7 +6,7 @@ import sonnet as snt
 import tensorflow as tf
 
 import shared_vars
-from tests.support import cpus, executed, multiplier, per_replica
+from tests.support import devices, executed, multiplier, per_replica
 
 CentralStorage = tf.distribute.experimental.CentralStorageStrategy
 
@@ -17,7 +17,7 @@ class Central(shared_vars.StrategyMixin, CentralStorage):
 
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 def test_central_storage_shares_the_right_variables(traced):
-    strategy, heads = Central(cpus()), {}
+    strategy, heads = Central(devices()), {}
     with strategy.scope():
         trunk = multiplier(snt, 7.0)
 
@@ -31,7 +31,7 @@ def test_central_storage_shares_the_right_variables(traced):
 
 
 def test_central_storage_is_merged():
-    strategy = Central(cpus(), parameter_device="CPU:0", merge="all")
+    strategy = Central(devices(), parameter_device="CPU:0", merge="all")
     with strategy.scope():
         a, b = tf.Variable(2.0), tf.Variable(3.0)
     step = tf.function(lambda: strategy.run(lambda: a * b))
@@ -68,7 +68,7 @@ def test_a_lazy_sonnet_model_trains_from_its_first_traced_step(given_to_run):
     for _ in range(3):
         step(x)
 
-    strategy = shared_vars.sonnet.Replicator(cpus())
+    strategy = shared_vars.sonnet.Replicator(devices())
     with strategy.scope():
         model, step = learner()
     halves = strategy.experimental_distribute_values_from_function(

@@ -22,7 +22,7 @@ def carrier(dtype: tf.DType, device_type: str, *, summed: bool = False) -> tf.DT
         fits_int32 = dtype == tf.int32 or dtype.size < 4
         return tf.int32 if fits_int32 and device_type == "CPU" else tf.int64
     if dtype == tf.bfloat16:
-        return dtype if summed else tf.float32
+        return dtype if summed and device_type == "CPU" else tf.float32
     if dtype.is_floating or dtype.is_complex:
         return dtype.real_dtype
     verb = "sum" if summed else "exchange"

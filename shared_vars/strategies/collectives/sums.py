@@ -1,4 +1,4 @@
-"""Keeps Grappler from breaking a sum over replicas inside a cond.
+"""Mends the sums over replicas that TensorFlow refuses, or that Grappler breaks inside a cond.
 
 When every term of a sum is one tensor, Grappler multiplies it by a new constant. If that tensor is
 an input of a cond's true branch, it ties the constant to the false branch, and the step returns an
@@ -23,11 +23,28 @@ def reduce_to(
 
 def batch_reduce_to(extended: Any, stock: Any, reduce_op: Any, pairs: Any, options: Any) -> Any:
     """`StrategyExtended.batch_reduce_to`, likewise."""
-    pairs = [
-        (x if internals.reduces_with_collectives(extended, x) else _guarded(x), where)
-        for x, where in pairs
-    ]
-    return stock(reduce_op, pairs, options)
+    pairs = [_placed(extended, *pair) for pair in pairs]
+    results, together = {}, []
+    for at, (value, where) in enumerate(pairs):
+        if not internals.reduces_with_collectives(extended, value):
+            pairs[at] = _guarded(value), where
+        # MirroredStrategy sums int32 on the host, and refuses a batch in which it is not alone.
+        if internals.sums_on_host(extended, value):
+            (results[at],) = stock(reduce_op, [pairs[at]], options)
+        else:
+            together.append(at)
+    if together:
+        results.update(zip(together, stock(reduce_op, [pairs[at] for at in together], options)))
+    return [results[at] for at in range(len(pairs))]
+
+
+def _placed(extended: Any, value: Any, where: Any) -> tuple[Any, Any]:
+    """A lone replica may reduce an argument of the step, for which TensorFlow finds no device."""
+    devices = extended.worker_devices
+    if isinstance(where, str) and not where and tf.is_symbolic_tensor(value) and len(devices) == 1:
+        with tf.device(devices[0]):
+            return tf.identity(value), devices[0]
+    return value, where
 
 
 def _guarded(value: Any) -> Any:

@@ -10,16 +10,17 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import socket
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
-from shared_vars._tf.cluster import Roster
+from shared_vars.strategies.multi_worker.roster import Roster
 
 _POLL_SECONDS = 0.05
 _CONNECT_SECONDS = 2.0
+_CALLERS = 32
 
 
 def wait_for_cluster(roster: Roster, timeout: float, own_port: int | None = None) -> None:
@@ -35,13 +36,13 @@ def wait_for_cluster(roster: Roster, timeout: float, own_port: int | None = None
     awaited = [0] if roster.rank else others
     host, port = addresses[roster.rank]
 
-    with ThreadPoolExecutor(32) as pool, _listen(host, own_port or port) as listener:
+    with _listen(host, own_port or port) as listener:
         if roster.rank == 0:
             listener.close()  # It has shown that the port is free.
 
         def absent(ranks: Sequence[int]) -> list[int]:
-            answers = pool.map(_answers, [addresses[rank] for rank in ranks])
-            return [rank for rank, answer in zip(ranks, answers) if not answer]
+            reached = _reachable([addresses[rank] for rank in ranks])
+            return [rank for rank in ranks if addresses[rank] not in reached]
 
         while missing := absent(awaited):
             if time.monotonic() > deadline:
@@ -91,6 +92,23 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _reachable(addresses: Sequence[tuple[str, int]]) -> set[tuple[str, int]]:
+    """Uses plain threads, since a thread pool takes no work once the main thread has ended."""
+    reached: set[tuple[str, int]] = set()
+
+    def call(first: int) -> None:
+        reached.update(list(filter(_answers, addresses[first::_CALLERS])))
+
+    count = min(len(addresses), _CALLERS)
+    others = [threading.Thread(target=call, args=(i,), daemon=True) for i in range(1, count)]
+    for thread in others:
+        thread.start()
+    call(0)
+    for thread in others:
+        thread.join()
+    return reached
 
 
 def _answers(address: tuple[str, int]) -> bool:

@@ -11,9 +11,10 @@ import tensorflow as tf
 from shared_vars._tf import cluster
 from shared_vars.rewrite.options import Mode
 from shared_vars.strategies.mixin import StrategyMixin
-from shared_vars.strategies.multi_worker import arrival
+from shared_vars.strategies.multi_worker import arrival, coordination, hooks
 from shared_vars.strategies.multi_worker.agreement import Agreement
 from shared_vars.strategies.multi_worker.peers import DEFAULT_TIMEOUT, peers_of
+from shared_vars.strategies.multi_worker.roster import Roster
 from shared_vars.strategies.settings import Settings
 
 _LONGEST_TIMEOUT = 30 * 24 * 3600
@@ -22,7 +23,7 @@ _LONGEST_FAREWELL = 5.0
 _NARROW = (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16)
 
 
-class MultiWorkerMirroredStrategy(StrategyMixin, cluster.OneServerStrategy):
+class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
     """TensorFlow's class of this name, with checked sharing, the merged path and checked workers.
 
     Workers that build different models all get a `VariableMismatchError`. A worker that never
@@ -55,16 +56,16 @@ class MultiWorkerMirroredStrategy(StrategyMixin, cluster.OneServerStrategy):
         Settings.of(merge, **switches)
         timeout = _checked_timeout(timeout)
         resolver = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        roster = cluster.Roster.of(resolver) if tf.executing_eagerly() else None
+        roster = Roster.of(resolver) if tf.executing_eagerly() else None
         if roster is not None and not cluster.runtime_started():
             arrival.wait_for_cluster(roster, timeout, getattr(resolver, "port", None))
-            cluster.set_timeouts(
+            coordination.set_timeouts(
                 roster, arrival=timeout, heartbeat=min(timeout / 2, _LONGEST_SILENCE)
             )
         super().__init__(resolver, communication_options, merge=merge, **switches)
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
-            cluster.check_new_variables(self.extended, Agreement(peers))
+            hooks.check_new_variables(self.extended, Agreement(peers))
             atexit.register(peers.leave, min(timeout / 2, _LONGEST_FAREWELL))
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
@@ -86,7 +87,7 @@ def _is_distributed(value: Any) -> bool:
 
 
 def _widened(value: Any) -> Any:
-    """Collectives take no booleans or short integers, such as the pixels of an image."""
+    """Booleans have no sum, and that of short integers, such as pixels, would overflow."""
 
     def widen(part: Any) -> Any:
         narrow = tf.is_tensor(part) and part.dtype in _NARROW

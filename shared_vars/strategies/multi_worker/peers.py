@@ -20,7 +20,9 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import cluster
+from shared_vars.strategies.multi_worker import coordination
 from shared_vars.strategies.multi_worker.alarm import Alarm
+from shared_vars.strategies.multi_worker.roster import Roster
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -37,7 +39,7 @@ def peers_of(strategy: Any, timeout: float = DEFAULT_TIMEOUT) -> Peers | None:
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return None
     if strategy not in _known:
-        roster = cluster.Roster.of(strategy.cluster_resolver)
+        roster = Roster.of(strategy.cluster_resolver)
         if roster is None:
             return None
         _known[strategy] = Peers(roster, cluster.new_group(strategy.extended), timeout)
@@ -47,7 +49,7 @@ def peers_of(strategy: Any, timeout: float = DEFAULT_TIMEOUT) -> Peers | None:
 class Peers:
     """One worker's line to the others. All must make the same calls in the same order."""
 
-    def __init__(self, roster: cluster.Roster, group_key: int, timeout: float) -> None:
+    def __init__(self, roster: Roster, group_key: int, timeout: float) -> None:
         self.roster = roster
         self._me = roster.name(roster.rank)
         self._timeout = timeout
@@ -142,7 +144,7 @@ class Peers:
 
         def expire() -> None:
             expired.set()
-            cluster.abort(self.roster, reason)
+            coordination.abort(self.roster, reason)
 
         alarm = self._alarm.after(seconds, expire)
         eagerly = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
