@@ -15,6 +15,8 @@ from tensorflow.python.framework.convert_to_constants import (  # noqa: TID251
 import shared_vars
 from benchmarks import harness, models
 from benchmarks.harness import Row
+from shared_vars.functions import hooks
+from shared_vars.functions.merged_call import Planner
 
 WRAPPERS = {"stock": tf.function, "ours": shared_vars.function}
 
@@ -23,15 +25,26 @@ def example(model: keras.Model) -> tf.Tensor:
     return tf.ones([1, *model.input_shape[1:]])
 
 
+class _MergesNothing(Planner):
+    def merged_call(self, concrete: Any) -> None:
+        return None
+
+
+def dispatch_only(fn: Callable[..., Any], **options: Any) -> Any:
+    """A function that picks its trace as ours do, and then runs it unmerged. "off" does neither."""
+    return hooks.install(tf.function(fn, **options), _MergesNothing("auto"))
+
+
 def contenders(model: keras.Model) -> dict[str, Callable[[], Any]]:
-    """One call of the model as a tf.function, a shared_vars.function and a frozen graph."""
+    """One call of the model. All but "stock" have our dispatch, the frozen graph too."""
     x = example(model)
 
     def call(x: tf.Tensor) -> tf.Tensor:
         return model(x)
 
-    fns = {name: wrap(call) for name, wrap in WRAPPERS.items()}
-    fns["frozen"] = convert_variables_to_constants_v2(fns["stock"].get_concrete_function(x))
+    fns = {name: wrap(call) for name, wrap in {**WRAPPERS, "unmerged": dispatch_only}.items()}
+    frozen = convert_variables_to_constants_v2(fns["stock"].get_concrete_function(x))
+    fns["frozen"] = dispatch_only(lambda x: frozen(x)[0], autograph=False)
     return {name: functools.partial(fn, x) for name, fn in fns.items()}
 
 
@@ -62,9 +75,11 @@ def rows() -> Iterator[Row]:
         ("Transformer", models.transformer()),
         ("4 large variables", models.dense_stack(2, 4096)),
     ]:
-        times = harness.interleave(contenders(model))
+        times = harness.interleave(contenders(model), 20)
         yield Row(f"{name}: `tf.function` / ours", times["stock"], times["ours"])
-        yield Row(f"{name}: frozen / ours", times["frozen"], times["ours"])
+        yield Row(f"{name}: what dispatch gives", times["stock"], times["unmerged"])
+        yield Row(f"{name}: what merging gives on top", times["unmerged"], times["ours"])
+        yield Row(f"{name}: ours / frozen, same dispatch", times["ours"], times["frozen"])
 
     compiled = {
         side: functools.partial(wrap(dense.__call__, jit_compile=True), example(dense))
@@ -75,7 +90,7 @@ def rows() -> Iterator[Row]:
         "200 dense layers, `jit_compile`: `tf.function` / ours", times["stock"], times["ours"]
     )
 
-    times = harness.alternate(start_up, WRAPPERS)
+    times = harness.alternate(start_up, WRAPPERS, rounds=3)
     yield Row("Build, trace and first call: ours / `tf.function`", times["ours"], times["stock"])
-    peaks = harness.alternate(large_peak, WRAPPERS, rounds=3)
+    peaks = harness.alternate(large_peak, WRAPPERS, rounds=2)
     yield Row("4 large variables, peak memory: ours / stock", peaks["ours"], peaks["stock"], "MiB")

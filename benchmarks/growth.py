@@ -83,7 +83,7 @@ def rows() -> Iterator[Row]:
         # A full collection would walk TensorFlow and both models, and bill whichever call it hit.
         gc.collect()
         gc.freeze()
-        small, large = harness.interleave(calls, rounds=9).values()
+        small, large = harness.interleave(calls, rounds=5).values()
         yield Row(f"{name}: time", large, small)
         small, large = ([python_peak(call) for _ in range(2)] for call in calls.values())
         yield Row(f"{name}: peak of Python's heap", large, small, "MiB")

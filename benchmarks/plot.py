@@ -12,13 +12,18 @@ from benchmarks import functions, harness, models
 from benchmarks.harness import Row
 
 VARIABLES = (2, 50, 100, 200, 400, 800)
-LABELS = {"stock": "tf.function", "frozen": "frozen graph", "ours": "shared_vars.function"}
+LABELS = {
+    "stock": "tf.function",
+    "unmerged": "our dispatch, unmerged",
+    "ours": "shared_vars.function",
+    "frozen": "our dispatch, frozen graph",
+}
 
 
 def rows() -> Iterator[Row]:
     runs = []
     for count in VARIABLES:
-        runs.append(harness.interleave(functions.contenders(models.dense_stack(count // 2)), 15))
+        runs.append(harness.interleave(functions.contenders(models.dense_stack(count // 2)), 12))
         yield Row(f"{count} variables: `tf.function` / ours", runs[-1]["stock"], runs[-1]["ours"])
 
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")

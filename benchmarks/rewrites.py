@@ -1,4 +1,7 @@
-"""What each rewrite is worth on a CPU. These figures decide what "auto" does."""
+"""What each rewrite is worth on a CPU. These figures decide what "auto" does.
+
+Every side has our dispatch, so the ratios show the rewrites alone.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,14 @@ import shared_vars
 from benchmarks import functions, harness, models
 from benchmarks.harness import Row
 
+SIDES = ("unmerged", "auto", "all")
+
+
+def traced(fn: Callable[..., Any], merge: Any) -> Any:
+    if merge == "unmerged":
+        return functions.dispatch_only(fn, autograph=False)
+    return shared_vars.function(fn, merge=merge, autograph=False)
+
 
 def towers(model: keras.Model, devices: list[int], merge: str) -> Callable[[], Any]:
     """Each entry of `devices` applies the model, which lives on the first CPU, once more."""
@@ -23,12 +34,11 @@ def towers(model: keras.Model, devices: list[int], merge: str) -> Callable[[], A
                 x = model(x)
         return x
 
-    fn = shared_vars.function(call, merge=merge, autograph=False)
-    return functools.partial(fn, functions.example(model))
+    return functools.partial(traced(call, merge), functions.example(model))
 
 
 def adam_step(merge: str) -> Callable[[], Any]:
-    strategy = shared_vars.MirroredStrategy(shared_vars.split_cpu(4), merge=merge)
+    strategy = shared_vars.MirroredStrategy(shared_vars.split_cpu(4))
     with strategy.scope():
         model, optimizer = models.dense_stack(20, 32), keras.optimizers.Adam()
         optimizer.build(model.trainable_variables)
@@ -38,7 +48,7 @@ def adam_step(merge: str) -> Callable[[], Any]:
             loss = tf.reduce_sum(model(tf.ones([8, 32])))
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
-    return tf.function(lambda: strategy.run(step), autograph=False)
+    return traced(lambda: strategy.run(step), merge)
 
 
 def adam_start_up(merge: str) -> float:
@@ -55,8 +65,8 @@ def rows() -> Iterator[Row]:
         ("Adam step, 4 replicas", adam_step),
     ]
     for name, prepare in cases:
-        times = harness.interleave({merge: prepare(merge) for merge in ("off", "auto", "all")})
-        yield Row(f"{name}: off / auto", times["off"], times["auto"])
-        yield Row(f"{name}: off / all", times["off"], times["all"])
-    times = harness.alternate(adam_start_up, ("auto", "all"), rounds=3)
+        times = harness.interleave({merge: prepare(merge) for merge in SIDES}, 21)
+        yield Row(f"{name}: unmerged / auto", times["unmerged"], times["auto"])
+        yield Row(f"{name}: unmerged / all", times["unmerged"], times["all"])
+    times = harness.alternate(adam_start_up, ("auto", "all"), rounds=2)
     yield Row("Adam step, trace and first call: all / auto", times["all"], times["auto"])

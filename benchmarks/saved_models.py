@@ -40,7 +40,7 @@ def _compare(model: str, against: str, calls: dict[str, Call]) -> Iterator[harne
     expected = calls["stock"]()
     for call in calls.values():
         np.testing.assert_allclose(call(), expected, rtol=1e-4, atol=1e-5)
-    samples = harness.interleave(calls)
+    samples = harness.interleave(calls, 21)
     stock = samples.pop("stock")
     for name, seconds in samples.items():
         yield harness.Row(f"{model}: {name} against {against}", stock, seconds)
@@ -101,7 +101,10 @@ class _Server(NamedTuple):
         return lambda: self.session.run(self.fetch, {self.feed: x})
 
     def function_call(self, x: np.ndarray) -> Call:
-        """The graph as a concrete function, which is how TensorFlow 2 runs a frozen model."""
+        """The graph as a concrete function, which is how TensorFlow 2 runs a frozen model.
+
+        A signature is a concrete function too, so all sides have TensorFlow's dispatch.
+        """
         graph_def, tensor = self.session.graph_def, tf.constant(x)
         wrapped = v1.wrap_function(lambda: tf.import_graph_def(graph_def, name=""), [])
         function = wrapped.prune(self.feed, self.fetch)

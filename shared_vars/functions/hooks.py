@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import threading
 from typing import Any, ClassVar
 
@@ -73,8 +74,14 @@ class _Trace:
 
     @property
     def captured_inputs(self) -> list[Any]:
-        if set(map(type, self._captured_inputs)) == {functions.EagerTensor}:
-            return list(self._captured_inputs)  # Flattening these would take ten times as long.
+        # TensorFlow flattens them all, which takes ten times as long as flattening the last few.
+        captures = self._captured_inputs
+        plain = operator.countOf(map(type, captures), functions.EagerTensor)
+        if plain == len(captures):
+            return list(captures)
+        if not any(map(functions.is_eager_tensor, captures[plain:])):
+            late = [x() if callable(x) else x for x in captures[plain:]]
+            return captures[:plain] + tf.nest.flatten(late, expand_composites=True)
         return super().captured_inputs  # type: ignore[misc]
 
     def _call_flat(self, tensor_inputs: Any, captured_inputs: Any) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 import shared_vars
 from shared_vars.functions import capabilities
 from shared_vars.rewrite import requirements
-from tests.support import executed, reasons, total
+from tests.support import DEVICE_TYPE, devices, executed, reasons, total
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def check(fn, *args, reason, handles, reads):
 def test_the_report_is_per_device_and_runs_nothing():
     variables = []
     for device in (0, 0, 1, 1, 1):
-        with tf.device(f"CPU:{device}"):
+        with tf.device(devices()[device]):
             variables.append(tf.Variable(0.0))
 
     @shared_vars.function
@@ -37,9 +37,9 @@ def test_the_report_is_per_device_and_runs_nothing():
 
     report = shared_vars.explain(step)
     counts = {name: device.handles_merged for name, device in report.devices.items()}
-    assert counts == {"/device:CPU:0": 2, "/device:CPU:1": 3}
+    assert counts == {f"/device:{DEVICE_TYPE}:0": 2, f"/device:{DEVICE_TYPE}:1": 3}
     assert "3 of 3" in str(report)
-    assert "a CPU would gain nothing" in str(report)
+    assert ("a CPU would gain nothing" in str(report)) == (DEVICE_TYPE == "CPU")
     assert [float(v.numpy()) for v in variables] == [0.0] * 5
     assert executed(step)["_VarHandlesOp"] == 2
 
@@ -90,7 +90,7 @@ def test_large_and_unsized_variables_are_read_alone(pair):
     check(lambda: a + b + unsized, reason="size is not known", handles=3, reads=2)
 
 
-def test_reads_under_xla(pair):
+def test_reads_under_xla(xla, pair):
     a, b = pair
     compiled = tf.function(lambda: a + b, jit_compile=True)
     check(lambda: compiled() * 2, reason="compiled by XLA", handles=2, reads=0)
@@ -118,7 +118,8 @@ def test_a_handle_that_a_dataset_takes(pair):
     def fn():
         return tf.data.Dataset.from_tensors(1.0).map(lambda x: x + a).get_single_element() + b
 
-    check(fn, reason="may keep it", handles=0, reads=0)
+    reason = "may keep it" if DEVICE_TYPE == "CPU" else "no kernel for its MapDataset"
+    check(fn, reason=reason, handles=0, reads=0)
 
 
 def test_handles_that_swap_in_a_loop(pair):

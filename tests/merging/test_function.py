@@ -12,9 +12,11 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import shared_vars
-from tests.support import CATALOGUE, MODES, executed
+from tests.support import CATALOGUE, DEVICE_TYPE, MODES, executed, mirrored
 
 ONE = 1.0
+# The handle and read ops of a `Line` under "auto". A CPU gains nothing by merging its reads.
+AUTO = 1, int(DEVICE_TYPE != "CPU")
 
 
 class Line(tf.Module):
@@ -58,11 +60,12 @@ def test_real_models_give_the_same_bits(name):
 def test_methods_have_their_own_variables_and_mode():
     first, second, x = Line(), Line(10.0, 0.0), tf.constant(3.0)
     assert [float(f(x)) for f in (first.bare, second.bare, first.typed)] == [7.0, 30.0, 7.0]
-    assert merged_ops(lambda: first.bare(x)) == (1, 0)
+    assert merged_ops(lambda: first.bare(x)) == AUTO
     assert merged_ops(lambda: first.typed(x)) == (1, 1)
     assert first.bare.__name__ == "bare"
 
 
+@pytest.mark.quick
 def test_weights_stay_live():
     line = Line()
     assert float(line.typed(ONE)) == 3.0
@@ -73,7 +76,7 @@ def test_weights_stay_live():
 def test_retracing_follows_tf_function():
     line = Line()
     for x in (tf.ones([1]), tf.ones([2]), tf.ones([2])):
-        assert merged_ops(lambda x=x: line.bare(x)) == (1, 0)
+        assert merged_ops(lambda x=x: line.bare(x)) == AUTO
         line.typed(x)
     assert line.bare.experimental_get_tracing_count() == 2
     assert line.typed.experimental_get_tracing_count() == 1
@@ -91,7 +94,7 @@ def test_repeated_calls_pick_the_trace_that_tf_function_picks():
         def with_default(x, scale=default):
             return x * scale[0]
 
-        strategy = shared_vars.MirroredStrategy(["CPU:0"])
+        strategy = mirrored(1)
         calls = [(tf.ones([n]),) for n in (1, 1, 2, 1, 3, 3)] + [(tf.ones([1], tf.int32),)] * 2
         calls += [(tf.ones([1]), tf.ones([1]))] * 2
         seen = [int(fn(*arguments)) for arguments in calls * 2]
@@ -145,7 +148,7 @@ def test_an_existing_function_is_merged_and_left_as_it_was():
         assert float(merged(x)) == 7.0
         assert merged_ops(lambda merged=merged: merged(x)) == (1, 1)
     assert merged_ops(lambda: (plain(x), concrete(x))) == (0, 0)
-    assert merged_ops(lambda: line.bare(x)) == (1, 0)
+    assert merged_ops(lambda: line.bare(x)) == AUTO
     assert shared_vars.function(plain, jit_compile=True).input_signature == plain.input_signature
 
 
@@ -164,9 +167,23 @@ def test_swapped_captures_are_honoured():
     assert float(concrete(tf.constant(1.0))) == 100.0
 
 
-def test_xla_gives_the_same_bits_and_sees_writes():
+def test_a_capture_by_reference_is_read_at_each_call():
+    line, shift = Line(), [tf.constant(0.0)]
+
+    @shared_vars.function(merge="all")
+    def fn():
+        graph = tf.compat.v1.get_default_graph()
+        return line.plain(graph.capture_call_time_value(lambda: shift[0], tf.TensorSpec([])))
+
+    assert float(fn()) == 1.0
+    shift[0] = tf.constant(3.0)
+    assert float(fn()) == 7.0
+    assert merged_ops(fn) == (1, 1)
+
+
+def test_xla_gives_the_same_bits_and_sees_writes(xla):
     build, x = CATALOGUE["keras_mlp"]
-    model, calls = build(), tf.Variable(0)
+    model, calls = build(), tf.Variable(0, dtype=tf.int64)
 
     def step(x, size):
         calls.assign_add(1)
@@ -182,7 +199,7 @@ def test_xla_gives_the_same_bits_and_sees_writes():
     assert "HloModule" in merged.experimental_get_compiler_ir(*arguments)()
 
 
-def test_xla_still_refuses_what_it_cannot_compile():
+def test_xla_still_refuses_what_it_cannot_compile(xla):
     line = Line()
     merged = shared_vars.function(lambda: tf.as_string(line.plain(1.0)), jit_compile=True)
     with pytest.raises(tf.errors.InvalidArgumentError, match="AsString"):
@@ -203,7 +220,7 @@ def test_gradients_backward_and_forward():
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_an_enclosing_function_orders_its_writes_around_the_call(jit_compile):
+def test_an_enclosing_function_orders_its_writes_around_the_call(xla, jit_compile):
     line = Line()
     line.typed(ONE)
 
@@ -281,9 +298,9 @@ def test_a_dropped_function_frees_its_variables_and_definitions():
 def test_a_copied_module_uses_its_own_variables():
     line = Line()
     line.bare(ONE)
-    twin = copy.deepcopy(line)
-    twin.w.assign(0.0)
-    assert (float(line.bare(ONE)), float(twin.bare(ONE))) == (3.0, 1.0)
+    copied = copy.deepcopy(line)
+    copied.w.assign(0.0)
+    assert (float(line.bare(ONE)), float(copied.bare(ONE))) == (3.0, 1.0)
 
 
 def test_bad_arguments():
@@ -300,3 +317,16 @@ def test_a_pickled_function_keeps_its_mode():
     restored = pickle.loads(pickle.dumps(shared_vars.function(Line.plain, merge="all")))
     assert restored(line, x) == 7.0
     assert executed(lambda: restored(line, x))["_ReadVariablesOp"] == 1
+
+
+def test_a_function_that_the_first_release_pickled():
+    pickled = pickle.dumps(shared_vars.function(Line.plain, merge="all"), protocol=2)
+    for today, then in [
+        (b"shared_vars.functions.hooks", b"shared_vars._tf.functions"),
+        (b"shared_vars.functions.merged_call", b"shared_vars.merging.twins"),
+    ]:
+        assert today in pickled
+        pickled = pickled.replace(today, then)
+    restored, line = pickle.loads(pickled), Line()
+    assert restored(line, ONE) == 3.0
+    assert merged_ops(lambda: restored(line, ONE)) == (1, 1)

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from shared_vars import merge_graph
-from tests.support import reasons, total
+from tests.support import DEVICE_TYPE, reasons, total
 
 v1 = tf.compat.v1
 
@@ -46,7 +46,7 @@ def trainer():
     with tf.Graph().as_default() as graph:
         x = v1.placeholder_with_default([[1.5]], [1, 1], name="x")
         for layer in range(4):
-            with tf.device(f"/device:CPU:{layer // 2}"):
+            with tf.device(f"/device:{DEVICE_TYPE}:{layer // 2}"):
                 x = tf.tanh(x @ matrix(0.5 + layer, f"w{layer}") + tf.Variable([0.1]))
         v1.train.AdamOptimizer(0.1).minimize(tf.identity(x, "y"), name="train")
         saver = v1.train.Saver()
@@ -62,7 +62,7 @@ def test_training_gives_the_same_bits(trainer, merge):
     assert source.SerializeToString(deterministic=True) == before
     assert (ops(merged)["_VarHandlesOp"], ops(merged)["VarHandleOp"]) == (2, 0)
     assert ops(merged)["_ReadVariablesOp"] >= 2
-    assert report.only("y").devices["/device:CPU:1"].handles_merged == 4
+    assert report.only("y").devices[f"/device:{DEVICE_TYPE}:1"].handles_merged == 4
     steps = ["y:0", "train", "train", "y:0"]
     np.testing.assert_equal(run(merged, *steps), run(source, *steps))
 
@@ -159,7 +159,7 @@ def test_unplaced_variables_tied_to_different_devices_stay_apart():
         parts = []
         for device in (0, 0, 1, 1):
             variable = tf.Variable([1.0, 2.0])
-            with tf.device(f"/device:CPU:{device}"):
+            with tf.device(f"/device:{DEVICE_TYPE}:{device}"):
                 parts.append(
                     tf.raw_ops.ResourceGather(resource=variable.handle, indices=1, dtype=1)
                 )

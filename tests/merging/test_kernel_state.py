@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import shared_vars
-from tests.support import DEVICE_TYPE, executed, mirrored, reasons
+from tests.support import executed, mirrored, reasons
 
 
 @pytest.fixture(autouse=True)
@@ -127,8 +127,7 @@ def test_a_function_that_is_not_inlined_keeps_one_stream_for_its_callers():
     assert any("callers share" in reason for reason in reasons(shared_vars.explain(merged)))
 
 
-@pytest.mark.skipif(DEVICE_TYPE != "CPU", reason="XLA does not compile for emulated GPUs")
-def test_a_compiled_function_repeats_no_number():
+def test_a_compiled_function_repeats_no_number(xla):
     """XLA ignores the seeds of such ops, so its numbers cannot be compared with another run's."""
     merged, x = shared_vars.function(scaled(noise), jit_compile=True), tf.ones([])
     seen = [float(merged(x))]

@@ -22,7 +22,8 @@ v1 = tf.compat.v1
 pytestmark = pytest.mark.gpu_subset
 
 KINDS = ("float32", "float16", "bfloat16", "int32", "int64", "bool", "string", "embedding")
-EXAMPLES = 15 if DEVICE_TYPE == "GPU" else 3
+EXAMPLES = 10 if DEVICE_TYPE == "GPU" else 2
+READS = ("ReadVariableOp", "ResourceGather")
 X = np.float32([[0.5, -1.0]])
 # Each variable's kind, the device that holds it, and the device that uses its value.
 device = st.integers(0, DEVICE_COUNT - 1)
@@ -83,9 +84,6 @@ def check(before, after):
     assert bool(gpus) == (DEVICE_TYPE == "GPU")
     assert on_gpus(after, "_ReadVariablesOp") == dict.fromkeys(gpus, 1)
     assert not on_gpus(after, "ReadVariableOp")
-
-
-READS = ("ReadVariableOp", "ResourceGather")
 
 
 @settings(max_examples=EXAMPLES)

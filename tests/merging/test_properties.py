@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shared_vars
-from tests.support import MODES, executed
+from tests.support import DEVICE_COUNT, DEVICE_TYPE, MODES, executed
 
 DEVICES = (0, 0, 0, 1, 1)
 variable = st.sampled_from(range(len(DEVICES)))
@@ -54,7 +54,7 @@ def loop(v, x, count, block):
 
 
 def on(v, x, device, block):
-    with tf.device(f"CPU:{device}"):
+    with tf.device(f"{DEVICE_TYPE}:{device}" if device < DEVICE_COUNT else "CPU:0"):
         return run(block, v, x)
 
 
@@ -80,7 +80,7 @@ def outcome(wrap, program):
     """The outputs of three calls, the variables afterwards, and the ops that ran."""
     v = []
     for index, device in enumerate(DEVICES):
-        with tf.device(f"CPU:{device}"):
+        with tf.device(f"{DEVICE_TYPE}:{device}"):
             v.append(tf.Variable(np.float32([0.3, -0.7, 1.1]) * (index + 1)))
     fn = wrap(lambda x: run(program, v, x + tf.add_n(v)))
     outputs = []
@@ -89,7 +89,7 @@ def outcome(wrap, program):
     return np.array([*outputs, *v]), ops
 
 
-@settings(max_examples=60)
+@settings(max_examples=60 if DEVICE_TYPE == "CPU" else 15)
 @given(programs)
 def test_every_mode_is_tensorflow(program):
     expected, _ = outcome(lambda fn: tf.function(fn, autograph=False), program)

@@ -5,12 +5,14 @@ import pytest
 import tensorflow as tf
 
 import shared_vars
-from tests.support import executed, executed_nodes, total
+from tests.support import DEVICE_COUNT, devices, executed, executed_nodes, total
 
 
 def crossings(call):
     """The devices to which the result of a read is sent."""
-    sends = (node for node in executed_nodes(call) if node.op == "_Send")
+    nodes = executed_nodes(call)
+    constants = {node.name for node in nodes if node.op == "Const"}  # A control edge sends one.
+    sends = (node for node in nodes if node.op == "_Send" and node.input[0] not in constants)
     return sorted(
         node.attr["recv_device"].s.decode()[-5:]
         for node in sends
@@ -20,22 +22,23 @@ def crossings(call):
 
 @pytest.mark.parametrize("merge", ["auto", "all"])
 def test_a_shared_variable_crosses_to_each_device_once(merge):
-    with tf.device("CPU:0"):
+    names = devices(min(3, DEVICE_COUNT))
+    with tf.device(names[0]):
         w = tf.Variable([[0.5, 0.25], [1.0, 2.0]])
 
     def towers():
         outputs = []
-        for device in range(3):
-            with tf.device(f"CPU:{device}"):
+        for device in range(len(names)):
+            with tf.device(names[device]):
                 outputs.append(tf.fill([1, 2], device + 1.0) @ w @ w @ w)
         return outputs
 
     plain, merged = tf.function(towers), shared_vars.function(towers, merge=merge)
     np.testing.assert_array_equal(merged(), plain())
-    assert crossings(plain) == ["CPU:1"] * 3 + ["CPU:2"] * 3
-    assert crossings(merged) == ["CPU:1", "CPU:2"]
+    assert crossings(plain) == sorted(names[1:] * 3)
+    assert crossings(merged) == names[1:]
     assert executed(merged)["ReadVariableOp"] == 1
-    assert total(shared_vars.explain(merged), "reads_shared") == 8
+    assert total(shared_vars.explain(merged), "reads_shared") == 3 * len(names) - 1
 
 
 def test_a_write_between_reads_is_seen():
@@ -89,8 +92,8 @@ def test_a_term_of_a_long_sum_keeps_its_own_buffer():
 def test_equal_constants_become_one_per_device():
     def fn(x):
         outputs = []
-        for device in (0, 1):
-            with tf.device(f"CPU:{device}"):
+        for device in devices():
+            with tf.device(device):
                 outputs += [tf.sin(x * 0.9) * 0.9 * 0.9, x * -0.0, x * 0.0]
                 outputs += [x * tf.constant(np.ones(300, "float32")) for _ in range(2)]
         return outputs

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 
 from shared_vars import __main__ as command_line
+from tests.merging.emulation import xla  # noqa: F401
 
 
 class Result(NamedTuple):

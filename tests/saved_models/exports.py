@@ -6,8 +6,12 @@ import tempfile
 import numpy as np
 import tensorflow as tf
 
+from tests.merging.emulation import EMULATED
+
 v1 = tf.compat.v1
 WORDS = ("zero", "1", "two")
+# With any other activation than the usual one, an LSTM does without cuDNN.
+_LSTM = {"recurrent_activation": "hard_sigmoid"} if EMULATED else {}
 
 
 def line(path):
@@ -22,7 +26,7 @@ def keras3(path):
 
     layers = keras.layers
     ids = keras.Input((4,), dtype="int32", name="x")
-    hidden = layers.BatchNormalization()(layers.LSTM(3)(layers.Embedding(5, 3)(ids)))
+    hidden = layers.BatchNormalization()(layers.LSTM(3, **_LSTM)(layers.Embedding(5, 3)(ids)))
     keras.Model(ids, layers.Dense(2)(hidden)).export(path)
 
 
@@ -32,7 +36,9 @@ def tf_keras(path):
     layers = tf_keras.layers
     words = tf_keras.Input((4,), dtype=tf.string, name="x")
     ids = layers.StringLookup(vocabulary=WORDS)(words)
-    model = tf_keras.Model(words, layers.Dense(2)(layers.LSTM(3)(layers.Embedding(5, 3)(ids))))
+    model = tf_keras.Model(
+        words, layers.Dense(2)(layers.LSTM(3, **_LSTM)(layers.Embedding(5, 3)(ids)))
+    )
     model.save(path)
 
 

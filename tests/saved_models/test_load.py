@@ -8,9 +8,10 @@ import tensorflow as tf
 import shared_vars
 from tests.saved_models import exports
 from tests.saved_models.serving import proto, values
-from tests.support import executed
+from tests.support import DEVICE_TYPE, executed, mirrored
 
 X = tf.constant([1.0, 2.0])
+BOTH = {"_VarHandlesOp", "_ReadVariablesOp"}
 
 
 def run(call):
@@ -34,16 +35,16 @@ def test_signatures_take_the_merged_path(exported, export):
 
 @pytest.mark.parametrize(
     ("mode", "expected"),
-    [("off", set()), ("auto", {"_VarHandlesOp"}), ("all", {"_VarHandlesOp", "_ReadVariablesOp"})],
+    [("off", set()), ("auto", {"_VarHandlesOp"} if DEVICE_TYPE == "CPU" else BOTH), ("all", BOTH)],
 )
 def test_modes(exported, mode, expected):
     loaded = shared_vars.load(exported(exports.line), merge=mode)
     outputs, ops = run(lambda: loaded.call(X))
     assert outputs == [3.0, 5.0]
-    assert ops & {"_VarHandlesOp", "_ReadVariablesOp"} == expected
+    assert ops & BOTH == expected
 
 
-def test_functions_are_found_wherever_they_are_kept(tmp_path):
+def test_functions_are_found_wherever_they_are_kept(xla, tmp_path):
     w, b = tf.Variable(2.0), tf.Variable(1.0)
 
     def line(**options):
@@ -112,7 +113,7 @@ def test_a_model_that_the_command_merged(exported, merged, tmp_path, export):
 
 
 def test_in_a_strategy(exported):
-    strategy = shared_vars.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = mirrored()
     with strategy.scope():
         loaded = shared_vars.load(exported(exports.line))
     assert values(loaded.signatures["serving_default"](X)) == {"output_0": [3.0, 5.0]}

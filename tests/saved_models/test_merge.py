@@ -67,6 +67,7 @@ def test_all_but_the_graph_survives(exported, merged, export):
     assert new == old
 
 
+@pytest.mark.quick
 def test_the_fingerprint_and_the_op_list_describe_the_new_graph(exported, merged):
     source = exported(exports.line)
     path, _ = merged(source, "--noverify")
@@ -152,10 +153,13 @@ def test_captured_constants_keep_their_names(merged, tmp_path):
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "GPU"])
-def test_the_device_type_decides_for_unplaced_reads(merged, tmp_path, device_type):
-    source = exports.tf1_graph(
-        tmp_path / "src", lambda x, w, b: {"line": exports.signature({"x": x}, w * x + b)}
-    )
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_device_type_decides_for_unplaced_reads(merged, tmp_path, device_type, version):
+    source = tmp_path / "src"
+    if version == 1:
+        exports.tf1_graph(source, lambda x, w, b: {"line": exports.signature({"x": x}, w * x + b)})
+    else:
+        exports.line(str(source))  # Its restore function asks for the CPU.
     path, _ = merged(source, f"--device_type={device_type}")
     assert stored_ops(path)["_ReadVariablesOp"] == (device_type == "GPU")
 

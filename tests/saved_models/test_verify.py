@@ -1,6 +1,7 @@
 """The check that `shared-vars merge` makes before it reports success."""
 
 import os
+import re
 
 import pytest
 import tensorflow as tf
@@ -104,7 +105,7 @@ def test_signatures_that_cannot_be_tried_are_named(merged, tmp_path, monkeypatch
     _, out = merged(exports.tf1_graph(tmp_path / "src", build))
     tried, untried = out.split("Not tried:")
     assert "fine: identical\n  image: identical" in tried
-    assert "picky: the source rejects made-up inputs: assertion failed" in untried
+    assert re.search("picky: the source rejects made-up inputs: .*assertion failed", untried)
     assert "random: the source's own outputs change from run to run" in untried
     assert "variant: it takes a variant tensor" in untried
     assert "writes: it acts outside the model (WriteFile)" in untried

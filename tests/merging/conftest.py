@@ -1,0 +1,1 @@
+from tests.merging.emulation import xla  # noqa: F401
