@@ -7,18 +7,20 @@ import threading
 from collections.abc import Callable, MutableMapping
 from typing import Any, Protocol
 
-from shared_vars.sharing import names, sites
-from shared_vars.sharing.index import Ledger
+from shared_vars._tf import variable_makers
+from shared_vars.sharing import names, owners, sites
+from shared_vars.sharing.index import Index
 from shared_vars.sharing.matching import Claims
+from shared_vars.sharing.mismatch import VariableMismatchError
 from shared_vars.sharing.requests import Request
 
 Creator = Callable[..., Any]
 
 
-class Shelf(Protocol):
+class Storage(Protocol):
     """Where creators find and put variables."""
 
-    def ledger(self) -> Ledger: ...
+    def index(self) -> Index: ...
 
     def put(self, name: str | None, request: Request, variable: Any) -> None: ...
 
@@ -31,65 +33,88 @@ def checked_device_id(device_id: Any) -> int:
     return operator.index(device_id)
 
 
-def storing(shelf: Shelf) -> Creator:
+def storing(storage: Storage) -> Creator:
     """The first device's creator."""
     opener = sites.current_site()
     state = threading.local()
 
     def create(next_creator: Creator, **arguments: Any) -> Any:
         if getattr(state, "creating", False):
-            # Made by an initializer, which no other device runs: none will ask for it.
+            # An initializer is making it. No other device runs those, so none will ask for it.
             return next_creator(**arguments)
         state.creating = True
         try:
             variable = next_creator(**arguments)
         finally:
             state.creating = False
-        shelf.put(arguments.get("name"), Request.capture(arguments, opener), variable)
+        storage.put(arguments.get("name"), Request.capture(arguments, opener), variable)
         return variable
 
     return create
 
 
-def reusing(shelf: Shelf, device_id: int, progress: dict[int, Claims]) -> Creator:
-    """Another device's creator. Creators that have one `progress` carry on from each other."""
+def reusing(storage: Storage, device_id: int, progress: dict[int, Claims]) -> Creator:
+    """Another device's creator. `progress` holds what each device has taken so far."""
     opener = sites.current_site()
 
     def reuse(next_creator: Creator, **arguments: Any) -> Any:
         del next_creator
-        ledger = shelf.ledger()
-        if device_id not in progress or progress[device_id].ledger is not ledger:
-            progress[device_id] = Claims(ledger, device_id)
-        return progress[device_id].claim(Request.capture(arguments, opener))
+        index = storage.index()
+        if device_id not in progress or progress[device_id].index is not index:
+            progress[device_id] = Claims(index, device_id)
+        try:
+            return progress[device_id].claim(Request.capture(arguments, opener))
+        except VariableMismatchError as error:
+            if owners.deferred_variable(sites.stack()) is not None:
+                variable_makers.fail_deferred_variables(error)
+            raise
 
     return reuse
 
 
+class OwnStorage:
+    """The storage of a `VariableStore`, or of one `strategy.run`."""
+
+    def __init__(self) -> None:
+        self._index = Index()
+
+    def index(self) -> Index:
+        return self._index
+
+    def put(self, name: str | None, request: Request, variable: Any) -> None:
+        index = self._index
+        with index.lock:
+            index.add(request, variable)
+
+    def clear(self) -> None:
+        self._index = Index()
+
+
 class _Variables(list[Any]):
-    """A list in a dict store. The ledger hangs on the lists, so clearing the dict frees it."""
+    """A list in a dict store. Only these lists refer to the index, so it is freed with them."""
 
-    ledger: Ledger
+    store_index: Index
 
 
-class DictShelf:
+class DictStorage:
     """Keeps a dict in TensorFlow's layout: canonical name to variables in creation order."""
 
     def __init__(self, store: MutableMapping[str, list[Any]]) -> None:
         self._store = store
-        self.ledger()
+        self.index()
 
-    def ledger(self) -> Ledger:
+    def index(self) -> Index:
         first = next(iter(self._store.values()), None)
-        return first.ledger if isinstance(first, _Variables) else self._adopt()
+        return first.store_index if isinstance(first, _Variables) else self._adopt()
 
     def put(self, name: str | None, request: Request, variable: Any) -> None:
-        ledger = self.ledger()
-        with ledger.lock:
-            ledger.add(request, variable)
-            self._list(names.canonicalize_name(name), ledger).append(variable)
+        index = self.index()
+        with index.lock:
+            index.add(request, variable)
+            self._list(names.canonicalize_name(name), index).append(variable)
 
-    def _adopt(self) -> Ledger:
-        """A ledger of whatever other code has put in the dict."""
+    def _adopt(self) -> Index:
+        """An index of whatever other code has put in the dict."""
         entries = list(self._store.items())
         for name, variables in entries:
             if not (
@@ -101,15 +126,15 @@ class DictShelf:
                     f"store maps names to lists of variables, but has {name!r}: {variables!r}. "
                     "Start from an empty dict."
                 )
-        ledger = Ledger()
+        index = Index()
         for name, _ in entries:
-            for variable in self._list(name, ledger):
-                ledger.add(Request(name, {}), variable)
-        return ledger
+            for variable in self._list(name, index):
+                index.add(Request(name, {}, name), variable)
+        return index
 
-    def _list(self, name: str, ledger: Ledger) -> _Variables:
+    def _list(self, name: str, index: Index) -> _Variables:
         variables = self._store.get(name, [])
         if not isinstance(variables, _Variables):
             variables = self._store[name] = _Variables(variables)
-            variables.ledger = ledger
+            variables.store_index = index
         return variables

@@ -23,7 +23,7 @@ class VariableMismatchError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """Words each way in which one request can fail."""
+    """Writes the error for each way in which one request can fail."""
 
     device_id: int
     request: Request
@@ -52,10 +52,27 @@ class Refusal:
 
     def ambiguous(self, by_path: Record, by_site: Record) -> VariableMismatchError:
         return self._error(
-            ", which is ambiguous: the first device made a variable of that name elsewhere, "
-            f"and made '{by_site.request.path}' at this place in the code.",
+            ", which is ambiguous: its name or its layer points to "
+            f"'{by_path.request.full_path}', but the line that asks for it points to "
+            f"'{by_site.request.full_path}'.",
             [by_path, by_site],
             _NAME_THEM,
+        )
+
+    def unconfirmed(self, given: Record, left: Record) -> VariableMismatchError:
+        return self._error(
+            f" and was given '{given.request.full_path}', but it never asked for "
+            f"'{left.request.full_path}', which it may have meant. Discard this run's results.",
+            [given, left],
+            _NAME_THEM,
+        )
+
+    def renamed(self, record: Record) -> VariableMismatchError:
+        return self._error(
+            f", but the first device made no such variable. '{record.request.full_path}' "
+            "belongs to a layer or scope of another name.",
+            [record],
+            f"{_SAME_MODEL} If these are meant to be one variable, give them the same name.",
         )
 
     def out_of_step(self, skipped: Record, ahead: Record) -> VariableMismatchError:
@@ -67,7 +84,8 @@ class Refusal:
         )
 
     def different(self, record: Record, trait: str) -> VariableMismatchError:
-        made = "it" if record.request.path == self.request.path else f"'{record.request.path}'"
+        path = record.request.full_path
+        made = "it" if path == self.request.full_path else f"'{path}'"
         theirs = record.request.traits.get(trait, record.traits.get(trait))
         return self._error(
             f" with {trait} {self.request.traits[trait]}, "
@@ -80,7 +98,7 @@ class Refusal:
         self, problem: str, involved: Sequence[Record], advice: str
     ) -> VariableMismatchError:
         replica = f"replica {self.device_id}"
-        lines = [f"{replica} asked for '{self.request.path}'{problem}"]
+        lines = [f"{replica} asked for '{self.request.full_path}'{problem}"]
         lines += [f"  first device: {self._describe(record)}" for record in involved]
         lines.append(f"  {replica + ':':<13} {self.request.source}")
         others = (record for record in self._live() if record not in involved)
@@ -96,7 +114,7 @@ class Refusal:
 
     def _describe(self, record: Record) -> str:
         traits = record.traits
-        text = f"'{record.request.path}' {traits.get('dtype')} {traits.get('shape')}"
+        text = f"'{record.request.full_path}' {traits.get('dtype')} {traits.get('shape')}"
         if record in self.taken:
             text += f", already given out as '{self.taken[record].path}'"
         return f"{record.request.source} made {text}"

@@ -35,10 +35,36 @@ def words(path: str) -> list[str]:
     return _BETWEEN_WORDS.split(path)[::-1]
 
 
+def scope_parts(scope: str) -> list[str]:
+    """The components of a name scope, less the `replica_N` that tracing adds."""
+    return [part for part in scope.split("/") if part and not _REPLICA_SCOPE.fullmatch(part)]
+
+
 def variable_path(scope: str, name: str | None) -> str:
-    """The name scope and the name, less the `replica_N` scope that tracing adds."""
-    parts = [part for part in scope.split("/") if part and not _REPLICA_SCOPE.fullmatch(part)]
-    return "/".join([*parts, (name or "Variable").rstrip("/")])
+    """A variable's name under its name scope."""
+    return "/".join([*scope_parts(scope), (name or "Variable").rstrip("/")])
+
+
+def is_scope_of(part: str, owner: str) -> bool:
+    """Whether a component of a name scope is `owner`, perhaps with a counter that a graph added."""
+    return owner in (part, canonicalize_name(part))
+
+
+def plain_parts(path: str) -> list[str]:
+    """The components of a path, without counters."""
+    return without_counters(path).split("/")
+
+
+def one_ends_the_other(first: str, second: str) -> bool:
+    """True of `dense/kernel` and `net/dense_3/kernel`."""
+    return all(a == b for a, b in zip(plain_parts(first)[::-1], plain_parts(second)[::-1]))
+
+
+def one_contains_the_other(first: list[str], second: list[str]) -> bool:
+    """Whether the longer list has all items of the shorter one, in the same order."""
+    shorter, longer = sorted((first, second), key=len)
+    remaining = iter(longer)
+    return all(item in remaining for item in shorter)
 
 
 def suffixes(path: str) -> list[str]:

@@ -8,17 +8,23 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars.sharing import names, sites
+from shared_vars.sharing import names, owners, places, sites
+from shared_vars.sharing.places import Place
 
 Traits = dict[str, object]
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A request, less anything that holds a value."""
+    """What identifies the variable that is asked for. It refers to no tensor, layer or frame."""
 
-    path: str
+    path: str  # The name scope, the innermost owner and the name.
     traits: Traits
+    full_path: str  # The same with every owner.
+    outer_owners: tuple[str, ...] = ()  # Those that `path` lacks, innermost first.
+    places: tuple[Place, ...] = ()
+    owner_is_unnamed: bool = False
+    tower_path: str | None = None  # `path` less a lone owner that opened no scope.
     site: sites.Site = ()
     site_in_scope: sites.Site = ()
     source: str = "not recorded"
@@ -27,10 +33,53 @@ class Request:
     def capture(cls, arguments: Mapping[str, Any], opener: sites.Site) -> Request:
         """Reads a creator's arguments, the name scope and the stack. Runs no initializer."""
         site = sites.current_site()
-        path = names.variable_path(tf.get_current_name_scope(), arguments.get("name"))
+        frames, opening_frame = sites.frames_inside(site, opener)
+        its_owners = owners.on_stack(frames)
+        scope, name = tf.get_current_name_scope(), arguments.get("name")
+        path, full_path, outer_owners = _paths(scope, name, its_owners)
+        plain_path = names.variable_path(scope, name)
+        lone_owner = len(its_owners) == 1 and path.count("/") > plain_path.count("/")
+        if arguments.get("shape") is None:
+            arguments = {**arguments, "shape": owners.keras_shape(frames)}
         return cls(
-            path, _requested(arguments), site, sites.inside(site, opener), sites.describe(site)
+            path,
+            _requested(arguments),
+            full_path,
+            outer_owners,
+            places.of_owners(its_owners, frames + opening_frame),
+            bool(its_owners) and its_owners[0].has_default_name,
+            plain_path if lone_owner else None,
+            site,
+            sites.inside(site, opener),
+            sites.describe(site),
         )
+
+
+def _paths(
+    scope: str, name: str | None, its_owners: list[owners.Owner]
+) -> tuple[str, str, tuple[str, ...]]:
+    """A request's path, full path and outer owners.
+
+    An owner that opened no name scope goes where its scope would have been. Only the innermost
+    goes into the path, because the others depend on the route by which it was called.
+    """
+    parts = names.scope_parts(scope)
+    end, missing = len(parts), []
+    for owner in its_owners:
+        found = [at for at in range(end) if names.is_scope_of(parts[at], owner.name)]
+        if found:
+            end = found[-1]
+            if not owner.keeps_its_scope:
+                parts[end] = owner.name
+        elif owner is its_owners[0]:
+            parts.append(owner.name)
+        else:
+            missing.append((end, owner.name))
+    parts.append(names.variable_path("", name))
+    full = list(parts)
+    for at, owner_name in missing:
+        full.insert(at, owner_name)
+    return "/".join(parts), "/".join(full), tuple(owner_name for _, owner_name in missing)
 
 
 def traits_of(variable: Any) -> Traits:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from shared_vars._tf import autograph
 
-# These take other routes once their caches are warm, so their frames differ between replicas
-# that run the same code.
-_LIBRARIES = frozenset(
-    {"tensorflow", "keras", "tf_keras", "sonnet", "shared_vars", "contextlib", "threading"}
-)
+# A site leaves out the frames of libraries. They take other routes once their caches are warm, so
+# their frames differ between replicas that run the same code.
+PLUMBING = frozenset({"shared_vars", "contextlib", "threading"})
+_LIBRARIES = PLUMBING | {"tensorflow", "keras", "tf_keras", "sonnet"}
 
 
 class Call(NamedTuple):
@@ -31,16 +29,43 @@ class Call(NamedTuple):
 Site = tuple[Call, ...]
 
 
+def library(frame: FrameType) -> str | None:
+    """The library that a frame belongs to, or None for the user's code."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package if package in _LIBRARIES else None
+
+
 def current_site() -> Site:
     """The user's calls on this thread's stack, innermost first."""
-    calls = []
-    frame = inspect.currentframe()
+    return tuple(
+        Call(frame.f_code.co_filename, frame.f_code.co_name, frame.f_lineno, _column(frame))
+        for frame in stack()
+        if library(frame) is None
+    )
+
+
+def frames_inside(site: Site, opener: Site) -> tuple[list[FrameType], list[FrameType]]:
+    """The frames below the function that opened a scope, innermost first, and that function's own.
+
+    `site` is the current site. The second list is empty if that function is not on this stack.
+    """
+    remaining = len(site) - _outer_calls(site, opener)
+    frames: list[FrameType] = []
+    for frame in stack():
+        if library(frame) is None:
+            if not remaining:
+                return frames, [frame]
+            remaining -= 1
+        frames.append(frame)
+    return frames, []
+
+
+def stack() -> Iterator[FrameType]:
+    """This thread's frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            code = frame.f_code
-            calls.append(Call(code.co_filename, code.co_name, frame.f_lineno, _column(frame)))
+        yield frame
         frame = frame.f_back
-    return tuple(calls)
 
 
 def common_run(first: Iterable[object], second: Iterable[object]) -> int:
@@ -55,8 +80,11 @@ def common_run(first: Iterable[object], second: Iterable[object]) -> int:
 
 def inside(site: Site, opener: Site) -> Site:
     """The calls made below the function that opened a scope, or its own if there are none."""
-    outer = common_run(*([(c.file, c.function) for c in reversed(s)] for s in (site, opener)))
-    return site[: max(1, len(site) - outer)]
+    return site[: max(1, len(site) - _outer_calls(site, opener))]
+
+
+def _outer_calls(site: Site, opener: Site) -> int:
+    return common_run(*([(c.file, c.function) for c in reversed(s)] for s in (site, opener)))
 
 
 def describe(site: Site) -> str:
@@ -68,7 +96,7 @@ def describe(site: Site) -> str:
 
 
 if sys.version_info >= (3, 11):
-    # The instruction offset of a call moves when the interpreter specializes it; its span does not.
+    # A call's offset in the bytecode can move as Python optimizes it, so use its columns.
     def _column(frame: FrameType) -> object:
         return _spans(id(frame.f_code), frame.f_code)[frame.f_lasti // 2]
 

@@ -9,25 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import reports
 from shared_vars._tf import autograph
 from shared_vars.sharing import creator
-from shared_vars.sharing.index import Ledger
 from shared_vars.sharing.matching import Claims
-from shared_vars.sharing.requests import Request
-
-
-class _OwnShelf:
-    def __init__(self) -> None:
-        self.current = Ledger()
-
-    def ledger(self) -> Ledger:
-        return self.current
-
-    def put(self, name: str | None, request: Request, variable: Any) -> None:
-        ledger = self.current
-        with ledger.lock:
-            ledger.add(request, variable)
+from shared_vars.sharing.report import SharingReport
 
 
 class VariableStore:
@@ -43,7 +28,7 @@ class VariableStore:
     """
 
     def __init__(self) -> None:
-        self._shelf = _OwnShelf()
+        self._storage = creator.OwnStorage()
         self._progress: dict[int, Claims] = {}
         self._changed = threading.Condition()
         self._builders: list[int] = []  # The threads now inside scope(0).
@@ -51,7 +36,7 @@ class VariableStore:
         self._failure: BaseException | None = None
 
     def __len__(self) -> int:
-        return sum(record.variable is not None for record in self._shelf.current.records)
+        return len(self._storage.index().live_records())
 
     @autograph.unconverted
     def scope(
@@ -71,42 +56,29 @@ class VariableStore:
             raise ValueError(f"timeout must be None or a number of seconds, not {timeout!r}.")
         return self._other_scope(device_id, timeout) if device_id else self._first_scope()
 
-    def report(self) -> str:
-        """A table of the stored variables, who shares each, and on what evidence."""
-        records = [r for r in self._shelf.current.records if r.variable is not None]
-        if not records:
-            return "No variables stored."
-        rows = [
-            (
-                record.request.path,
-                record.traits.get("shape"),
-                record.traits.get("dtype"),
-                ", ".join(map(str, sorted(record.shared_with))) or "unclaimed",
-                ", ".join(sorted(set(record.shared_with.values()))),
-                record.request.source,
-            )
-            for record in records
-        ]
-        shared = sum(bool(record.shared_with) for record in records)
-        header = ("variable", "shape", "dtype", "shared with", "matched by", "created at")
-        return f"{reports.table(header, rows)}\n{shared} shared, {len(records) - shared} unclaimed."
+    def report(self) -> SharingReport:
+        """A table of the stored variables, who shares each, and on what evidence.
+
+        It is a string that also has `as_dict()`.
+        """
+        return SharingReport.of(self._storage.index().live_records())
 
     def clear(self) -> None:
         """Releases the variables and makes the store as new."""
         with self._changed:
-            self._shelf.current = Ledger()
+            self._storage.clear()
             self._progress.clear()
             self._built, self._failure = False, None
 
     @contextlib.contextmanager
     def _first_scope(self) -> Iterator[None]:
-        records = self._shelf.current.records
+        records = self._storage.index().records
         before = len(records)
         with self._changed:
             self._builders.append(threading.get_ident())
             self._failure = None
         try:
-            with tf.variable_creator_scope(creator.storing(self._shelf)):
+            with tf.variable_creator_scope(creator.storing(self._storage)):
                 yield
         except BaseException as error:
             # After a retry, the others must not get the variables of the attempt that failed.
@@ -135,11 +107,11 @@ class VariableStore:
                 )
             if self._failure is not None:
                 raise self._failure
-        with tf.variable_creator_scope(creator.reusing(self._shelf, device_id, self._progress)):
+        with tf.variable_creator_scope(creator.reusing(self._storage, device_id, self._progress)):
             yield
 
     def _first_is_done(self) -> bool:
-        return not self._builders and (self._built or bool(self._shelf.current.records))
+        return not self._builders and (self._built or bool(self._storage.index().records))
 
 
 @autograph.unconverted
@@ -163,12 +135,12 @@ def make_fn(
         store: A dict, empty at first, or a VariableStore. Give every device the same one.
         device_id: The tower's number, from 0.
     """
-    shelf: creator.Shelf
+    storage: creator.Storage
     if isinstance(store, VariableStore):
-        shelf = store._shelf  # noqa: SLF001
+        storage = store._storage  # noqa: SLF001
     elif isinstance(store, MutableMapping):
-        shelf = creator.DictShelf(store)
+        storage = creator.DictStorage(store)
     else:
         raise TypeError(f"store must be a dict or a VariableStore, not {type(store).__name__}.")
     device_id = creator.checked_device_id(device_id)
-    return creator.reusing(shelf, device_id, {}) if device_id else creator.storing(shelf)
+    return creator.reusing(storage, device_id, {}) if device_id else creator.storing(storage)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from shared_vars._tf import distribute
 from shared_vars.functions import function
 from shared_vars.rewrite.options import MODES, Mode
+from shared_vars.sharing.report import SharingReport
 from shared_vars.strategies import collectives, hooks
 from shared_vars.strategies.settings import Settings
 
@@ -70,7 +71,7 @@ class StrategyMixin:
         """The merge mode of functions that use this strategy's variables."""
         return self.extended.shared_vars_settings.merge
 
-    def sharing_report(self) -> str:
+    def sharing_report(self) -> SharingReport:
         """`VariableStore.report()` for the latest `run` in which replicas created variables."""
         return self.extended.shared_vars_sharing.report
 

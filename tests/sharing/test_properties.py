@@ -1,7 +1,9 @@
-"""Random models, built in random orders: never a wrong variable without an error."""
+"""Random models, built in random orders. They count wrong shares and needless refusals."""
 
+import collections
 import itertools
 
+import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,8 @@ from tensorflow.python.distribute import shared_variable_creator
 
 from shared_vars import VariableMismatchError, make_fn
 from shared_vars.sharing import matching
+from tests.sharing import programs
+from tests.support import mirrored
 
 # Each is a creation site of its own.
 SITES = [
@@ -26,17 +30,28 @@ layers = st.tuples(
 )
 
 
+def build_tower(model, order, counter):
+    """The layer numbers that a tower finds in its variables."""
+    found = []
+    for number in order:
+        scope, leaf, site = model[number]
+        with tf.name_scope(scope.format(next(counter))):
+            variable = SITES[site](number, leaf and leaf.format(next(counter)))
+        found.append(int(variable.numpy()))
+    return found
+
+
 def build(factory, model, orders):
-    """For each tower, the layer numbers that it found in its variables."""
     store, counter, found = {}, itertools.count(100), []
     for device, order in enumerate(orders):
-        found.append([])
         with tf.variable_creator_scope(factory(store, device)):
-            for number in order:
-                scope, leaf, site = model[number]
-                with tf.name_scope(scope.format(next(counter))):
-                    variable = SITES[site](number, leaf and leaf.format(next(counter)))
-                found[-1].append(int(variable.numpy()))
+            found.append(build_tower(model, order, counter))
+    return found
+
+
+def build_in_replicas(strategy, model, orders):
+    counter, found = itertools.count(100), []
+    strategy.run(lambda: found.append(build_tower(model, orders[len(found)], counter)))
     return found
 
 
@@ -49,21 +64,59 @@ def decidable(draw):
     return model, [draw(everything), *draw(st.lists(some, min_size=1, max_size=3))]
 
 
-def test_no_silent_wrong_share():
-    outcomes = []
+@pytest.mark.parametrize("in_replicas", [False, True], ids=["make_fn", "strategy"])
+def test_any_order_gives_no_wrong_share_and_few_refusals(in_replicas):
+    strategy, outcomes = mirrored(), collections.Counter()
 
-    @settings(max_examples=300)
+    @settings(max_examples=60 if in_replicas else 300)
     @given(decidable())
     def check(case):
         model, orders = case
         try:
-            assert build(make_fn, model, orders) == orders
-            outcomes.append("shared")
+            if in_replicas:
+                assert build_in_replicas(strategy, model, orders) == orders[:2]
+            else:
+                assert build(make_fn, model, orders) == orders
+            outcomes["right"] += 1
         except VariableMismatchError:
-            outcomes.append("refused")
+            outcomes["refused"] += 1
 
     check()
-    assert outcomes.count("shared") > 0.9 * len(outcomes)
+    assert outcomes["refused"] < 0.1 * outcomes["right"]
+
+
+@st.composite
+def detours(draw):
+    """A loop over layers, which one replica calls early. The first may also have extra layers."""
+    count = draw(st.integers(1, 5))
+    early = draw(st.lists(st.integers(0, count - 1), unique=True))
+    caller, before, after = draw(st.tuples(st.integers(0, 1), st.booleans(), st.booleans()))
+
+    def run(kit, replica):
+        stack = kit.stack(count, start=1)
+        if before and replica == 0:
+            probe = kit.layer(0)
+            probe(kit.x)
+        for label in early * (replica == caller):
+            stack[label](kit.x)
+        programs.forward(stack, kit.x)
+        if after and replica == 0:
+            kit.layer(9)(kit.x)
+
+    return run
+
+
+def test_early_calls_and_extra_layers_give_no_wrong_share_and_no_refusal():
+    strategy, outcomes = mirrored(), collections.Counter()
+
+    @settings(max_examples=60)
+    @given(detours(), st.sampled_from(["module", "keras"]), st.sampled_from(list(programs.NAMINGS)))
+    def check(run, framework, naming):
+        outcomes[programs.outcome(strategy, run, framework, naming)] += 1
+
+    check()
+    assert outcomes["right"] > 50
+    assert (outcomes["wrong"], outcomes["refused"]) == (0, 0)
 
 
 @settings(max_examples=100)

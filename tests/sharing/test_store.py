@@ -1,6 +1,8 @@
 """`make_fn` and `VariableStore` with each framework, in each mode, and on threads."""
 
+import copy
 import gc
+import json
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,7 @@ import tf_keras
 from tensorflow.python.distribute import shared_variable_creator
 
 from shared_vars import VariableMismatchError, VariableStore, make_fn
-from tests.support import every_framework, multiplier
+from tests.support import devices, every_framework, mirrored, multiplier
 
 v1 = tf.compat.v1
 either_store = pytest.mark.parametrize("new_store", [dict, VariableStore])
@@ -31,8 +33,8 @@ def handles(variables):
 @pytest.mark.parametrize("framework", [keras, tf_keras], ids=lambda module: module.__name__)
 def test_keras_towers_share_weights_and_slots(new_store, framework):
     store, towers = new_store(), []
-    for device in range(3):
-        with tf.device(f"CPU:{device}"), sharing(store, device):
+    for device, name in enumerate(devices(3)):
+        with tf.device(name), sharing(store, device):
             layers = [framework.layers.Dense(3) for _ in range(11)]
             model = framework.Sequential([framework.Input((3,)), *layers])
             optimizer = framework.optimizers.Adam()
@@ -152,6 +154,65 @@ def test_report_shows_who_shares_and_what_is_unclaimed():
     assert kernel.startswith("kernel (2,) float32 1, 2 path test_store.py:")
     assert spare.startswith("spare (2,) float32 unclaimed test_store.py:")
     assert summary == "1 shared, 1 unclaimed."
+
+
+def test_a_report_is_a_string_that_converts_to_json():
+    store, strategy = VariableStore(), mirrored()
+    for empty in (store.report(), strategy.sharing_report()):
+        assert isinstance(empty, str)
+        assert empty.as_dict() == {"variables": [], "shared": 0, "unclaimed": 0}
+
+    def build():
+        tf.Variable([1.0, 2.0], name="kernel")
+
+    for device in range(2):
+        with store.scope(device):
+            build()
+    strategy.run(build)
+    entry = {
+        "path": "kernel",
+        "shape": [2],
+        "dtype": "float32",
+        "shared_with": [1],
+        "matched_by": ["path"],
+        "created_at": f"test_store.py:{build.__code__.co_firstlineno + 1} in build",
+    }
+    for report in (store.report(), strategy.sharing_report(), copy.deepcopy(store.report())):
+        assert str(report) == f"{report}" == report
+        converted = json.loads(json.dumps(report.as_dict()))
+        assert converted == report.as_dict() == {"variables": [entry], "shared": 1, "unclaimed": 0}
+
+
+def test_a_tower_keeps_a_variable_of_its_own_outside_the_scope():
+    store, averages, heads = VariableStore(), [], []
+    for index, device in enumerate(devices(2)):
+        with tf.device(device):
+            with store.scope(index):
+                weight = tf.Variable(2.0, name="weight")
+            loss = tf.Variable(weight * (index + 1), trainable=False, name="loss")
+            average = tf.train.ExponentialMovingAverage(0.5)
+            average.apply([loss])
+            averages.append(average.average(loss))
+            with store.scope(index):
+                heads.append(tf.Variable(3.0, name="weight"))
+    assert [float(average.numpy()) for average in averages] == [2.0, 4.0]
+    assert heads[0] is heads[1] is not weight
+
+
+def test_towers_of_a_tf1_graph_average_their_own_losses():
+    with tf.Graph().as_default():
+        store, updates, averages = VariableStore(), [], []
+        for index in range(2):
+            with tf.name_scope(f"tower_{index}"):
+                with store.scope(index):
+                    loss = tf.Variable(2.0, name="weight") * (index + 1)
+                average = tf.train.ExponentialMovingAverage(0.5)
+                updates.append(average.apply([loss]))
+                averages.append(average.average(loss))
+        with v1.Session() as session:
+            session.run(v1.global_variables_initializer())
+            session.run(updates)
+            assert session.run(averages) == [1.0, 2.0]
 
 
 def on_threads(tower):

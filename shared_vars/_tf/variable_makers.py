@@ -1,0 +1,61 @@
+"""Reads from a stack frame of TensorFlow, Keras or Sonnet what it is making a variable for."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import Any
+
+# The functions that make an optimizer's slot or a moving average, in all four libraries.
+_SLOT_MAKERS = frozenset(
+    {"add_variable_from_reference", "add_slot", "_create_slot_var", "variable_like"}
+)
+
+
+def name_of(owner: Any) -> str | None:
+    """The name that an object was given. It runs none of the object's properties."""
+    attributes = getattr(owner, "__dict__", {})
+    name = attributes.get("name", attributes.get("_name"))
+    return name if isinstance(name, str) and name else None
+
+
+def keras_variable(frame: FrameType) -> Any:
+    """The Keras 3 variable that `frame` is making a `tf.Variable` for, or None."""
+    if frame.f_code.co_name in ("_initialize_with_initializer", "_deferred_initialize"):
+        return frame.f_locals.get("self")
+    return None
+
+
+def deferred_variable(frame: FrameType) -> Any:
+    """The same, if Keras put off making it until a symbolic call had returned."""
+    return keras_variable(frame) if frame.f_code.co_name == "_deferred_initialize" else None
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layers that a Keras 3 layer holds directly."""
+    return getattr(layer, "__dict__", {}).get("_layers", [])
+
+
+def fail_deferred_variables(error: Exception) -> None:
+    """Makes the Keras 3 variables that still wait to be made raise `error` when they are read.
+
+    Keras discards an error in making one, and then runs their initializers for every read.
+    """
+
+    def initializer(*args: Any, **kwargs: Any) -> None:
+        raise error
+
+    state = sys.modules["keras.src.backend.common.global_state"]
+    for variable in state.get_global_attribute("uninitialized_variables") or ():
+        if variable._value is None:
+            variable._initializer = initializer
+    state.set_global_attribute("uninitialized_variables", [])
+
+
+def slot_subject(frame: FrameType) -> str | None:
+    """A unique name of the variable that `frame` is making a slot for, or None."""
+    code = frame.f_code
+    if code.co_name not in _SLOT_MAKERS:
+        return None
+    subject = frame.f_locals.get(code.co_varnames[code.co_varnames[0] == "self"])
+    return getattr(getattr(subject, "_value", subject), "_unique_id", None)
