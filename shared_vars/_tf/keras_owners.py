@@ -31,9 +31,7 @@ def step_of(fn: Any) -> tuple[Any, str] | None:
     inner = inspect.unwrap(fn, stop=inspect.ismethod)
     names: tuple[str, ...] = ()
     if inspect.ismethod(inner):
-        model = inner.__self__
-        if isinstance(model, TfMethodTarget):  # The method is a tf.function.
-            model = model.target
+        model = instance_of(inner)
         names = tuple(
             name for name in _STEPS if inner.__name__ == name or getattr(model, name, None) == fn
         )
@@ -50,3 +48,11 @@ def python_function(fn: Any) -> Any:
         fn = fn.python_function
     fn = inspect.unwrap(fn)
     return getattr(fn, "__func__", fn)
+
+
+def instance_of(fn: Any) -> Any:
+    """The object whose method `fn` is, or None. The method may be a tf.function."""
+    if isinstance(fn, tf.__internal__.function.Function):
+        fn = fn.python_function
+    instance = getattr(inspect.unwrap(fn, stop=inspect.ismethod), "__self__", None)
+    return instance.target if isinstance(instance, TfMethodTarget) else instance

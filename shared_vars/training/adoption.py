@@ -11,6 +11,7 @@ def meet_builders(strategy: Any) -> None:
     """Specializes the objects for which `strategy` is about to make a variable."""
     builders = keras_owners.building()
     if builders:
-        from shared_vars.training import optimizers  # Keras is imported by now.
+        from shared_vars.training import hooks, optimizers  # Keras is imported by now.
 
+        hooks.meet_builder(builders[-1])
         optimizers.adopt(builders[-1], strategy)

@@ -1,0 +1,98 @@
+"""Keeps BatchNormalization finite on an empty share, and its statistics those of all rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import keras_training
+from shared_vars.training import shares
+from shared_vars.training.shares import Share
+
+
+@dataclasses.dataclass
+class _Record:
+    """A layer's moving statistics before the step, and the moments of each of its calls."""
+
+    layer: Any
+    before: tuple[Any, Any] | None = None  # None if a call was in a cond or a loop.
+    calls: list[Any] = dataclasses.field(default_factory=list)
+
+
+def moments(layer: Any, former: Any, inputs: Any, mask: Any = None) -> Any:
+    """Wraps the method that gives a training call its mean and variance."""
+    settings = shares.replica_settings()
+    share = shares.current()
+    if settings is None or not (settings.sync_batch_norm or settings.like_one_device):
+        return former(inputs, mask)
+    if share is not None and share.step.repeated:
+        return _own_moments(layer, former, inputs, mask)[1:]
+    table = _own_moments(layer, former, inputs, mask)
+    synchronized = settings.sync_batch_norm or layer.synchronized or getattr(layer, "renorm", False)
+    if share is not None and not synchronized and not keras_training.in_stateless_scope():
+        if share.in_own_graph():
+            if id(layer) not in share.moments:
+                before = tf.identity(layer.moving_mean), tf.identity(layer.moving_variance)
+                share.moments[id(layer)] = _Record(layer, before)
+            share.moments[id(layer)].calls.append(table)
+            return table[1:]
+        if shares.in_control_flow():
+            share.moments[id(layer)] = _Record(layer)
+            return table[1:]
+    # A nested function is traced once for many steps, so nothing can be left to the step's end.
+    return _combined(tf.stack(table))
+
+
+def settle(share: Share) -> None:
+    """Overwrites what each replica's own rows did to the moving statistics, in one collective."""
+    records = list(share.moments.values())
+    if not records:
+        return
+    for record in records:
+        if record.before is None:  # The moments are out of reach, so the copies are averaged.
+            mean, variance = record.layer.moving_mean, record.layer.moving_variance
+            rows = tf.fill(mean.shape, tf.cast(share.rows, mean.dtype))
+            record.calls = [(rows, tf.identity(mean), tf.identity(variance))]
+    calls = [call for record in records for call in record.calls]
+    dtype = tf.float64 if any(call[1].dtype == tf.float64 for call in calls) else tf.float32
+    table = tf.stack([tf.concat([tf.cast(x, dtype) for x in row], 0) for row in zip(*calls)])
+    sizes = [call[1].shape[0] for call in calls]
+    wholes = zip(*(tf.split(x, sizes) for x in _combined(tf.stop_gradient(table))))
+    for record in records:
+        variables = record.layer.moving_mean, record.layer.moving_variance
+        momentum = record.layer.momentum
+        moving = record.before
+        for _ in record.calls:
+            new = [tf.cast(x, variables[0].dtype) for x in next(wholes)]
+            if moving is not None:
+                new = [old * momentum + x * (1.0 - momentum) for old, x in zip(moving, new)]
+            moving = new[0], new[1]
+        for variable, value in zip(variables, moving or ()):
+            variable.assign(value)
+
+
+def _own_moments(layer: Any, former: Any, inputs: Any, mask: Any) -> tuple[Any, Any, Any]:
+    """The count, mean and variance of each channel in this share. All are zero if it is empty."""
+    channels = layer.moving_mean.shape[0]
+    if mask is None:
+        mean, variance = tf.nn.moments(inputs, keras_training.reduction_axes(layer))
+        count = tf.cast(tf.size(inputs) // channels, inputs.dtype)
+    else:
+        mean, variance = (tf.reshape(x, [channels]) for x in former(inputs, mask))
+        count = tf.reduce_sum(tf.cast(mask, inputs.dtype))
+    if not (tf.get_static_value(count) or 0) > 0:
+        mean, variance = (tf.where(count > 0, x, tf.zeros_like(x)) for x in (mean, variance))
+    return tf.fill([channels], count), mean, variance
+
+
+def _combined(table: Any) -> tuple[Any, Any]:
+    """The mean and variance of all shares, from a table of this one's counts, means and variances.
+
+    Sums of squares would be less to send, but lose the variance when the mean is large.
+    """
+    counts, means, variances = tf.unstack(shares.all_sum(shares.in_own_slot(table)), 3, axis=1)
+    weights = tf.stop_gradient(tf.math.divide_no_nan(counts, tf.reduce_sum(counts, 0)))
+    mean = tf.reduce_sum(weights * means, 0)
+    return mean, tf.reduce_sum(weights * (variances + tf.square(means - mean)), 0)
