@@ -15,6 +15,7 @@ CALLS = {
     **dict.fromkeys(("If", "StatelessIf"), (("then_branch", "else_branch"), 1)),
     **dict.fromkeys(("Case", "StatelessCase"), (("branches",), 1)),
     **dict.fromkeys(("While", "StatelessWhile"), (("cond", "body"), 0)),
+    "RemoteCall": (("f",), 1),
 }
 _CLUSTER_ATTRS = ("_tpu_replicate", "_replication_info", "_xla_compile_id")
 _CLUSTER_OPS = ("TPUReplicatedInput", "TPUPartitioned", "TPUExecute", "XlaLaunch")
@@ -53,14 +54,14 @@ def reason_to_seal(
 
 def default_device(callers_default: str, call: NodeDef, function: FunctionDef) -> str:
     """A function that stays a call runs on that call's device, and so do those inlined into it."""
-    if call.op.endswith("PartitionedCall") and not _is_inlined(call, function):
+    if call.op.endswith("Call") and not _is_inlined(call, function):
         return call.device or callers_default
     return "" if call.device else callers_default
 
 
 def _is_inlined(call: NodeDef, function: FunctionDef) -> bool:
     if call.op in CALLS and not call.op.endswith("PartitionedCall"):
-        return is_lowered(call)
+        return is_lowered(call)  # A RemoteCall never is.
     return not _flag(function, "_noinline")
 
 

@@ -86,36 +86,11 @@ def rewrite_graph(
     notes = []
     if options.merge != "off" and (lack := requirements.missing_kernel()):
         options, notes = dataclasses.replace(options, merge="off"), [lack]
-    merged, report = _merge(view, runs, feeds, keep, options, left_alone)
     if any(node.op in ("Variable", "VariableV2") for node in view.nodes.values()):
         notes.append(
             "Ref variables have no handles or reads, so there is nothing of them to merge."
         )
-    return merged, Report(report.entries, tuple(notes))
 
-
-def _nodes(view: GraphView, names: Names, role: str) -> list[str]:
-    if isinstance(names, (str, tf.Tensor)) or not isinstance(names, Iterable):
-        names = [names]
-    nodes = []
-    for item in names:
-        name = getattr(item, "name", item)
-        if not isinstance(name, str):
-            raise TypeError(f"{role} must hold tensors, ops or their names, not {item!r}.")
-        if producer(name) not in view.nodes:
-            raise ValueError(f"{role} names {name!r}, but the graph has no such node.")
-        nodes.append(producer(name))
-    return nodes
-
-
-def _merge(
-    view: GraphView,
-    runs: Mapping[str, list[str]],
-    feeds: list[str],
-    keep: list[str],
-    options: Options,
-    left_alone: Mapping[str, str],
-) -> tuple[GraphDef, Report]:
     handles, sources = {}, {}
     for name, node in view.nodes.items():
         if node.op in ("VarHandleOp", variables.HANDLES_OP):
@@ -155,7 +130,21 @@ def _merge(
     for name, function in added.items():
         if name not in library:
             merged.library.function.append(function)
-    return merged, Report(tuple(rewrite.entries))
+    return merged, Report(tuple(rewrite.entries), tuple(notes))
+
+
+def _nodes(view: GraphView, names: Names, role: str) -> list[str]:
+    if isinstance(names, (str, tf.Tensor)) or not isinstance(names, Iterable):
+        names = [names]
+    nodes = []
+    for item in names:
+        name = getattr(item, "name", item)
+        if not isinstance(name, str):
+            raise TypeError(f"{role} must hold tensors, ops or their names, not {item!r}.")
+        if producer(name) not in view.nodes:
+            raise ValueError(f"{role} names {name!r}, but the graph has no such node.")
+        nodes.append(producer(name))
+    return nodes
 
 
 def _needs(

@@ -15,7 +15,7 @@ def in_session(session: Any, source: MetaGraphDef) -> dict[str, str]:
     names = [x.name for x in source.graph_def.node if x.op == "VarHandleOp" and not x.input]
     trace = tf.compat.v1.RunMetadata()
     options = tf.compat.v1.RunOptions(output_partition_graphs=True)
-    session.run([f"{name}:0" for name in names], options=options, run_metadata=trace)
+    session.run(names, options=options, run_metadata=trace)
     nodes = (node for graph in trace.partition_graphs for node in graph.node)
     return {
         variable.shared_name: device_label(variable.device)

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
+import shared_vars
 from shared_vars._tf import runtime
 from shared_vars.rewrite.function_defs import merge_function
 from shared_vars.rewrite.options import Options
@@ -165,3 +166,19 @@ def test_a_function_that_each_device_calls_stays_one_function():
     assert len(result.callees) == 1
     assert {node.device for node in result.callees[0].node_def} == {""}
     assert [device.reads_merged for device in result.report.devices.values()] == [3, 3, 3]
+
+
+def test_reads_behind_a_remote_call():
+    with tf.device("CPU:0"):
+        v = matrices(2)
+    inner = tf.function(lambda: product(v), autograph=False).get_concrete_function()
+
+    def fn():
+        with tf.device("CPU:0"):
+            arguments = {"args": inner.captured_inputs, "Tout": [tf.float32], "f": inner}
+            return tf.raw_ops.RemoteCall(target=TASK + "CPU:0", **arguments)[0] + 1
+
+    merged = shared_vars.function(fn, autograph=False)
+    (device,) = shared_vars.explain(merged).devices.values()
+    assert (device.handles_merged, device.reads_merged) == (2, 2)
+    assert merged() == 1.0

@@ -37,7 +37,7 @@ def test_nothing_is_trained_and_no_batch_is_taken(framework, steps):
     )
     for fn in (model.train_function, model.test_function, model.predict_function):
         report = shared_vars.explain(fn, iterator)
-        assert total(report, "reads_merged") >= 4
+        assert total(report, "handles_merged") >= 4
         assert not report.notes
     np.testing.assert_equal(model.get_weights(), weights)
     assert not np.any(strategy.experimental_local_results(next(iterator)[0])[0])
