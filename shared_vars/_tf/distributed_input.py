@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from tensorflow.python.data.ops import optional_ops
+import tensorflow as tf
+from tensorflow.python.data.ops import dataset_ops, optional_ops
 from tensorflow.python.data.util import structure
-from tensorflow.python.distribute import input_lib, values
+from tensorflow.python.distribute import device_util, input_lib, values
 from tensorflow.python.eager import context
 from tensorflow.python.ops import gen_dataset_ops
 
@@ -30,6 +32,24 @@ def shares_of(distributed: Any) -> Any:
     return datasets[0] if len(datasets) == 1 and distributed._replica_order is None else None
 
 
+def map_encoded(dataset: Any, fn: Callable[..., Any]) -> Any:
+    """As `dataset.map`, but `fn` takes and returns the tensors that stand for an element."""
+    spec = dataset.element_spec
+    flat = tuple(tf.TensorSpec(None, dtype) for dtype in structure.get_flat_tensor_types(spec))
+    mapped = dataset_ops._RestructuredDataset(dataset, flat).map(fn)
+    return dataset_ops._RestructuredDataset(mapped, spec)
+
+
+def tensor_count(element_spec: Any) -> int:
+    """How many tensors stand for an element in a dataset."""
+    return len(structure.get_flat_tensor_types(element_spec))
+
+
+def encoded(element_spec: Any, element: Any) -> list[Any]:
+    """The tensors that stand for an element in a dataset."""
+    return structure.to_tensor_list(element_spec, element)
+
+
 def always_wraps(strategy: Any) -> bool:
     """Whether the strategy's batches hold PerReplica values, and not one replica's tensors."""
     return input_lib._always_wrap(strategy)
@@ -37,7 +57,11 @@ def always_wraps(strategy: Any) -> bool:
 
 def empty_share(element_spec: Any) -> Any:
     """What a replica gets when the data has run out for it, but not for all others."""
-    return input_lib._dummy_tensor_fn(element_spec)
+
+    def empty(spec: Any) -> Any:
+        return None if spec.value_type is type(None) else input_lib._dummy_tensor_fn(spec)
+
+    return tf.nest.map_structure(empty, element_spec)
 
 
 def next_tensors(iterator: Any) -> list[Any]:
@@ -50,6 +74,11 @@ def next_tensors(iterator: Any) -> list[Any]:
 def decoded(element_spec: Any, tensors: list[Any]) -> Any:
     """The element that `next_tensors` stands for."""
     return structure.from_compatible_tensor_list(element_spec, tensors)
+
+
+def full_name(device: str) -> str:
+    """A device's name with its job, replica and task, as `moved` needs it."""
+    return device_util.canonicalize(device)
 
 
 def moved(tensor: Any, device: str) -> Any:

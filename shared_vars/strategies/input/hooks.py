@@ -12,15 +12,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, distributed_input, keras_trainer
+from shared_vars._tf import (
+    autograph,
+    distributed_input,
+    functions,
+    keras_steps,
+    keras_trainer,
+    runtime,
+)
 from shared_vars._tf.classes import added, mix_in
-from shared_vars.strategies.input import first_batch, readers
+from shared_vars.strategies.input import empty_shares, first_batch, readers, step_arguments
+
+_MOST_SHAPES = 1024
 
 
 def specialized(distributed: Any) -> Any:
     """Puts the overrides on a distributed dataset, unless it is for a TF1 graph."""
     if tf.compat.v1.executing_eagerly_outside_functions():
         mix_in(distributed, _Dataset)
+        if hasattr(distributed, "_cloned_datasets"):  # These are the ones that were rebatched.
+            distributed._cloned_datasets = [*map(empty_shares.mended, distributed._cloned_datasets)]
     return distributed
 
 
@@ -34,6 +45,8 @@ class _Dataset(Iterable[Any]):
         caller = keras_trainer.caller()
         if caller is not None and caller.peeks:
             return first_batch.peek(self._strategy, caller, self, _Dataset._iterate_on_host)
+        if caller is not None:
+            _dispatch_quickly(caller.model)
         return self._iterate()
 
     @added
@@ -47,7 +60,7 @@ class _Dataset(Iterable[Any]):
         (host,) = self._input_workers.worker_devices
         devices = self._input_workers.compute_devices_for_worker(0)
         if on_host:
-            devices = (host,) * len(devices)
+            devices = (distributed_input.full_name(host),) * len(devices)
         if {tf.DeviceSpec.from_string(device).device_type for device in devices} == {"CPU"}:
             with tf.device(host):
                 source = iter(self._prefetched(options.experimental_per_replica_buffer_size))
@@ -114,6 +127,11 @@ class _EagerIterator(Iterator[Any]):
         elif not self._any_worker_has(shares):
             return tf.experimental.Optional.empty(self._element_spec)
         return _Present(self._reader.batch(shares))
+
+    @functools.cached_property
+    def shared_vars_argument(self: Any) -> Any:
+        """What `step_arguments.flatten` gives for this iterator."""
+        return self._type_spec, tf.nest.flatten(self, expand_composites=True)
 
     @added
     def _in_own_context(self: Any) -> bool:
@@ -190,3 +208,33 @@ class _Present(distributed_input.Optional):
     @property
     def _element_spec(self) -> Any:
         return self._packed.element_spec
+
+
+def _dispatch_quickly(model: Any) -> None:
+    for made in (model.train_function, model.test_function, model.predict_function):
+        steps = keras_steps.steps_of(made) if callable(made) else None
+        for step in (steps.on_batch, steps.on_iterator, steps.on_list) if steps else ():
+            if type(step) is tf.__internal__.function.Function:
+                mix_in(step, _KerasStep)
+
+
+class _KerasStep:
+    """For a tf.function that Keras calls on each step. It remembers which trace suits a batch."""
+
+    @autograph.unconverted
+    @functions.filter_traceback
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        traces = self.experimental_get_tracing_count()
+        usual = traces and len(args) == 1 and not kwargs and not self._run_functions_eagerly
+        quick = usual and runtime.runs_at_once() and not functions.is_profiling()
+        flat = step_arguments.flatten(*args) if quick else None
+        if flat is None:
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        chosen = vars(self).setdefault("shared_vars_chosen", {})
+        key = (flat[0], self._function_cache, traces, functions.calling_context())
+        concrete = chosen.get(key)
+        if concrete is None:
+            if len(chosen) == _MOST_SHAPES:
+                chosen.clear()
+            concrete = chosen[key] = functions.trace_for(self, args)
+        return concrete._call_flat(list(flat[1]), concrete.captured_inputs)
