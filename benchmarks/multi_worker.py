@@ -17,7 +17,6 @@ import tensorflow as tf
 
 import shared_vars
 from benchmarks import harness, models
-from shared_vars import packed
 
 LAYERS = 50
 STEP_ROUNDS, STEPS_PER_ROUND, BUILD_ROUNDS = 31, 5, 9
@@ -33,7 +32,6 @@ def rows() -> Iterator[harness.Row]:
 
     case = f"Two workers, {LAYERS} dense layers"
     yield harness.Row(f"{case}: Adam step, stock / ours", steps["stock"], steps["ours"])
-    yield harness.Row(f"{case}: Adam step, stock / ours packed", steps["stock"], steps["packed"])
     yield harness.Row(
         f"{case}: making the variables, ours with the check / stock",
         builds["ours"],
@@ -49,7 +47,6 @@ def _worker(addresses: list[str], index: int) -> tuple[dict[str, list[float]], .
     steps = {
         "stock": _step(stock, keras.optimizers.Adam),
         "ours": _step(ours, keras.optimizers.Adam),
-        "packed": _step(ours, lambda: packed(keras.optimizers.Adam())),
     }
     builds = {"stock": lambda: _build(stock), "ours": lambda: _build(ours)}
     return _in_lockstep(steps, STEP_ROUNDS, STEPS_PER_ROUND), _in_lockstep(builds, BUILD_ROUNDS, 1)

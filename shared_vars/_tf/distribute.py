@@ -63,8 +63,14 @@ def is_branch(graph: Any) -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether `tf.saved_model.save` is tracing."""
-    return save_context.in_save_context()
+    """Whether `tf.saved_model.save` is tracing a function, in this thread or in its starter."""
+    inherited = getattr(threading.current_thread(), "shared_vars_exports", False)
+    return not tf.executing_eagerly() and (inherited or save_context.in_save_context())
+
+
+def inherit_export(exporting: bool) -> None:
+    """Tells a replica's thread what `is_exporting` said in the thread that started it."""
+    vars(threading.current_thread())["shared_vars_exports"] = exporting
 
 
 def select(index: int, structure: Any) -> Any:

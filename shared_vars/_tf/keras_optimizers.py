@@ -15,7 +15,7 @@ from shared_vars._tf import autograph, classes, distribute, keras_variables
 _EXTENSION = "_shared_vars_packer"
 
 # Lists with an entry for each variable that Keras reads itself, outside the update rule.
-_ACCUMULATORS, _AVERAGES = "_accumulated_gradients", "_model_variables_moving_average"
+_ACCUMULATORS, AVERAGES = "_accumulated_gradients", "_model_variables_moving_average"
 
 # The methods that a packed step replaces, or calls with a bucket for a variable.
 _STAGES = (
@@ -134,7 +134,7 @@ def other_state(optimizer: Any) -> list[keras.Variable]:
 
 def of_the_rule(slots: Mapping[str, Any]) -> list[Any]:
     """Of one variable's slots, those that `update_step` may change."""
-    return [slot for name, slot in slots.items() if name not in (_ACCUMULATORS, _AVERAGES)]
+    return [slot for name, slot in slots.items() if name not in (_ACCUMULATORS, AVERAGES)]
 
 
 def accumulator(slots: Mapping[str, Any]) -> tf.Tensor:

@@ -26,6 +26,7 @@ class VirtualVariable(tf.Variable):
     ) -> None:
         self.storage = storage
         self.strategy = strategy
+        self._exported: tf.Variable | None = None
         self._shape = tf.TensorShape(shape)
         self._name = name
         self._unique_id = object()  # Keras optimizers tell variables apart by this.
@@ -34,6 +35,10 @@ class VirtualVariable(tf.Variable):
         raise NotImplementedError
 
     def write(self, value: tf.Tensor) -> None:
+        raise NotImplementedError
+
+    def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        """What `strategy.extended.update` does for this variable."""
         raise NotImplementedError
 
     name = property(lambda self: self._name)
@@ -118,16 +123,26 @@ class VirtualVariable(tf.Variable):
         self, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any
     ) -> list[tf.Tensor]:
         real = self._snapshot()
+        if self._exported is not None:
+            with context.eager_mode():
+                self._exported.assign(real)
+            real = self._exported
         resources = real._export_to_saved_model_graph(object_map, tensor_map, options, **kwargs)
         object_map[self] = object_map[real]
         return resources
+
+    def exported(self) -> tf.Variable:
+        """The real variable that takes this one's place in the functions of a SavedModel."""
+        if self._exported is None:
+            self._exported = self._snapshot()
+        return self._exported
 
     def _write_object_proto(self, proto: Any, options: Any) -> None:
         self._snapshot()._write_object_proto(proto, options)
 
     def _snapshot(self) -> tf.Variable:
         """A real copy on the host that no strategy mirrors."""
-        with context.eager_mode(), tf.device("CPU:0"):
+        with tf.init_scope(), context.eager_mode(), tf.device("CPU:0"):
             return resource_variable_ops.ResourceVariable(
                 self.read(), trainable=self.trainable, name=self._shared_name
             )

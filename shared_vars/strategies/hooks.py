@@ -10,8 +10,10 @@ import tensorflow as tf
 
 from shared_vars._tf import autograph, distribute
 from shared_vars._tf.classes import added, mix_in, wrap_method
+from shared_vars._tf.keras_variables import VirtualVariable
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies import collectives, input, nested, tracing
+from shared_vars.strategies.multi_worker import hooks as workers
 from shared_vars.strategies.settings import Settings
 from shared_vars.training import adoption, steps
 
@@ -22,6 +24,8 @@ def install(extended: Any, settings: Settings) -> None:
     if distribute.collective_ops(extended) is not None:
         mix_in(extended, _MirroredStrategy)
         distribute.watch_traces(_on_trace)
+    if isinstance(extended._container_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
+        mix_in(extended, _SeveralWorkers)
     extended.shared_vars_settings = settings
     extended.shared_vars_sharing = RunSharing()
     extended._traced_runs = _TracedRuns()
@@ -72,10 +76,12 @@ class _AnyStrategy:
         """TensorFlow's way to run a step, in a thread for each replica, with our sharing."""
         if not tf.executing_eagerly():
             fn = autograph.converted(fn)
+        exporting = distribute.is_exporting()
         with self.shared_vars_sharing.run() as replica_scope:
 
             @autograph.unconverted
             def replica(*args: Any, **kwargs: Any) -> Any:
+                distribute.inherit_export(exporting)
                 if isinstance(self, _MirroredStrategy):
                     mix_in(tf.distribute.get_replica_context(), _Replica)
                 with replica_scope(distribute.replica_index()), tf.variable_creator_scope(_meet):
@@ -118,16 +124,26 @@ class _MirroredStrategy:
             return nested.all_reduce(self, reduce_op, value, options)
         return super()._replica_ctx_all_reduce(reduce_op, value, options)  # type: ignore[misc]
 
-    def _update(self, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+    def _update(self: Any, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         index = distribute.only_device()
+        if index is None and isinstance(var, VirtualVariable):
+            return var.update(fn, args, kwargs, group)
         if index is None:
             return super()._update(var, fn, args, kwargs, group)  # type: ignore[misc]
         args, kwargs = distribute.select(index, (args, kwargs))
         return fn(distribute.copy_on(index, var), *args, **kwargs)
 
 
+class _SeveralWorkers:
+    """For the StrategyExtended of a multi-worker strategy, as well."""
+
+    def _get_variable_creator_initial_value(self, *args: Any, **kwargs: Any) -> Any:
+        stock = super()._get_variable_creator_initial_value  # type: ignore[misc]
+        return workers.initial_value(self, stock, *args, **kwargs)
+
+
 class _Replica:
-    """For the ReplicaContext of such a strategy."""
+    """For the ReplicaContext of a strategy that mirrors its variables."""
 
     def all_gather(self: Any, value: Any, axis: Any, options: Any = None) -> Any:
         if nested.applies(self.strategy.extended):

@@ -53,14 +53,26 @@ def test_an_optimizer_that_has_taken_steps_keeps_its_state(on):
     assert buckets(ours.optimizer) == ONE_BUCKET
 
 
-def test_a_step_traced_before_packing_fails_once_the_slots_have_moved():
-    run = Run(keras.optimizers.Adam, plain).train(1)
-    run.optimizer = packed(run.optimizer)
-    run.train(1).make_step()()
-    before = run.state()
-    with pytest.raises(tf.errors.InvalidArgumentError):
+@pytest.mark.parametrize("on", [None, 2])
+def test_a_step_traced_before_packing_shares_the_slots_with_the_packed_one(on):
+    ours, theirs = (Run(keras.optimizers.Adam, plain, on=on).train(1) for _ in range(2))
+    packed(ours.optimizer)
+    ours.train(1).make_step()()
+    assert_close(ours.train(1).state(), theirs.train(3).state())
+    assert buckets(ours.optimizer) == ONE_BUCKET
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("on", [None, 2])
+def test_a_function_traced_before_the_first_step_sees_the_slots(on):
+    def momentum(run):
+        total = tf.function(lambda: sum(map(tf.reduce_sum, run.optimizer.variables[2:])))
+        assert total() == 0
         run.train(1)
-    assert_same(run.state()[:4], before[:4])
+        return float(total())
+
+    ours, theirs = map(momentum, training.twins(keras.optimizers.Adam, on=on))
+    assert ours == pytest.approx(theirs, rel=1e-5) != 0
 
 
 def test_the_argument_and_the_result_share_one_state():

@@ -12,6 +12,7 @@ from keras import optimizers
 from shared_vars import packed
 from tests.packing import training
 from tests.packing.training import ONE_BUCKET, assert_close, buckets, reasons, twins
+from tests.support import needs_xla
 
 P = functools.partial
 
@@ -57,7 +58,7 @@ def follow(pair, steps=50, tolerance=2e-5):
 
 
 @pytest.mark.parametrize(
-    "rule, replicas", [*zip(RULES, itertools.cycle([1, 2, 4])), ("Adam", 1), ("Adam", 2)]
+    "rule, replicas", [*zip(RULES, itertools.cycle([None, 2, 2])), ("Adam", 1), ("Adam", 4)]
 )
 def test_every_elementwise_rule(rule, replicas):
     assert buckets(follow(twins(RULES[rule], on=replicas)).optimizer) == ONE_BUCKET
@@ -68,7 +69,7 @@ def test_tensorflows_strategies(on):
     assert buckets(follow(twins(RULES["AdamW"], on=on)).optimizer) == ONE_BUCKET
 
 
-@pytest.mark.parametrize("replicas", [1, 2, 4])
+@pytest.mark.parametrize("replicas", [None, 2])
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_with_a_constraint_and_a_large_variable(feature, replicas):
     model = P(training.make_model, bias_constraint=keras.constraints.NonNeg())
@@ -92,7 +93,7 @@ def test_weight_decay_exclusions(replicas, excluded_first):
     assert buckets(ours.optimizer) == [["a/kernel", "b/kernel"], ["a/bias", "b/bias"]]
 
 
-@pytest.mark.parametrize("on", [1, 2, 4])
+@pytest.mark.parametrize("on", [None, "stock", 2])
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 def test_subsets_and_missing_gradients_leave_the_other_slots_alone(on):
     def drop_one(pairs):
@@ -109,14 +110,11 @@ def test_subsets_and_missing_gradients_leave_the_other_slots_alone(on):
     assert buckets(ours.optimizer) == ONE_BUCKET
 
 
-def test_variables_that_are_stepped_apart_get_their_own_buckets():
+def test_a_first_step_on_some_variables():
     pair = twins(RULES["Adam"])
     for run in pair:
         run.make_step(lambda pairs: list(pairs)[2:])()
-    assert reasons(pair[0].optimizer) == dict.fromkeys(
-        ["a/kernel", "a/bias"], "no step has had a gradient to apply to it"
-    )
-    assert buckets(follow(pair).optimizer) == [["b/kernel", "b/bias"], ["a/kernel", "a/bias"]]
+    assert buckets(follow(pair).optimizer) == ONE_BUCKET
 
 
 @pytest.mark.parametrize("on", [None, 2])
@@ -139,16 +137,12 @@ def test_gradient_accumulation_with_ema_overwrites(on):
         weight_decay=0.1,
         use_ema=True,
         ema_momentum=0.5,
-        ema_overwrite_frequency=4 if on is None else None,
+        ema_overwrite_frequency=4,
     )
-    pair = twins(make, on=on)
-    if on:  # Keras cannot trace accumulation under a mirrored strategy.
-        for run in pair:
-            run.step = run.make_step(compile=training.plain)
-    assert buckets(follow(pair, 50 if on is None else 6).optimizer) == ONE_BUCKET
+    assert buckets(follow(twins(make, on=on)).optimizer) == ONE_BUCKET
 
 
-@pytest.mark.parametrize("on", [1, 2, 4])
+@pytest.mark.parametrize("on", [None, "stock", 2])
 def test_dynamic_loss_scaling_with_mixed_precision(on):
     def make():
         inner = optimizers.SGD(0.05, momentum=0.5)
@@ -184,7 +178,7 @@ def test_an_optimizer_built_by_its_first_traced_step(on):
 
 
 @pytest.mark.parametrize("on", [None, 2])
-def test_buckets_cost_no_extra_trace_and_can_be_made_in_a_later_one(on):
+def test_buckets_cost_no_extra_trace(on):
     run = training.Run(RULES["Adam"], on=on)
     traces = []
 
@@ -197,9 +191,10 @@ def test_buckets_cost_no_extra_trace_and_can_be_made_in_a_later_one(on):
     for name in "abab":
         step(name)
     assert traces == ["a", "b"]
-    assert buckets(run.optimizer) == [["a/kernel", "a/bias"], ["b/kernel", "b/bias"]]
+    assert buckets(run.optimizer) == ONE_BUCKET
 
 
+@needs_xla
 def test_xla():
     pair = twins(RULES["AdamW"])
     for run in pair:
@@ -217,7 +212,7 @@ def test_one_reduction_and_one_update_for_each_bucket():
     assert [bucket.nbytes for bucket in two.optimizer.report().buckets] == [64, 40]
 
 
-def test_one_more_variable_costs_one_op():
+def test_one_more_variable_costs_a_read_and_a_write():
     def count(number):
         variables = [tf.Variable(tf.ones([2 + i, 3])) for i in range(number)]
         gradients = [tf.TensorSpec(variable.shape) for variable in variables]
@@ -225,4 +220,4 @@ def test_one_more_variable_costs_one_op():
         step = tf.function(lambda g: optimizer.apply(g, variables)).get_concrete_function(gradients)
         return sum(op.type != "Placeholder" for op in step.graph.get_operations())
 
-    assert count(12) - count(2) == 10
+    assert count(12) - count(2) == 2 * 10

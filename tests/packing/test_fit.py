@@ -8,12 +8,13 @@ import pytest
 from shared_vars import packed
 from tests.packing import training
 from tests.packing.training import ONE_BUCKET, X, Y, assert_close, buckets, state
+from tests.support import needs_xla
 
 
 def fit(wrap, on, make_optimizer, callbacks=(), model=training.make_model, **options):
     with training.strategy(on).scope():
         model = model()
-        model.compile(wrap(make_optimizer()), "mse", **options)
+        model.compile(wrap(make_optimizer()), "mse", **{"jit_compile": False, **options})
     model.fit(X, Y, batch_size=4, epochs=3, shuffle=False, verbose=0, callbacks=list(callbacks))
     return model
 
@@ -32,10 +33,11 @@ def test_callbacks_that_set_the_learning_rate():
     assert buckets(ours.optimizer) == ONE_BUCKET
 
 
-def test_ema_is_swapped_in_and_finalized():
+@pytest.mark.parametrize("on", [None, "stock", 2])
+def test_ema_is_swapped_in_and_finalized(on):
     def run(wrap):
         make = functools.partial(keras.optimizers.SGD, 0.1, 0.5, use_ema=True, ema_momentum=0.5)
-        return fit(wrap, None, make, [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)])
+        return fit(wrap, on, make, [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)])
 
     ours = run(packed)
     assert_close(state(ours), state(run(training.plain)))
@@ -55,6 +57,7 @@ def test_compile_adds_loss_scaling_around_a_packed_optimizer():
     assert buckets(ours.optimizer.inner_optimizer) == ONE_BUCKET
 
 
+@needs_xla
 def test_xla_with_several_steps_to_a_call():
     ours, theirs = (
         fit(wrap, None, keras.optimizers.RMSprop, jit_compile=True, steps_per_execution=2)

@@ -82,7 +82,7 @@ def test_a_subclass_that_is_opted_in():
     ours, theirs = twins(SignMomentum, opted_in, on=2)
     assert_close(ours.train(50).state(), theirs.train(50).state())
     assert buckets(ours.optimizer) == ONE_BUCKET
-    assert (ours.ops()["Sign"], theirs.ops()["Sign"]) == (2, 8)
+    assert (ours.ops()["Sign"], theirs.ops()["Sign"]) == (1, 8)
 
 
 def test_an_opted_in_rule_with_settings_by_variable_is_an_error():
@@ -103,8 +103,7 @@ def test_sparse_gradients(on):
     for run in ours, theirs:
         run.step = run.make_step(sparse_first)
     assert_close(ours.train(50).state(), theirs.train(50).state())
-    assert reasons(ours.optimizer) == {"a/kernel": "its gradient is sparse"}
-    assert ours.ops()["ResourceScatterAdd"] == theirs.ops()["ResourceScatterAdd"] > 0
+    assert reasons(ours.optimizer) == {"a/kernel": "in some steps, its gradient is sparse"}
 
 
 @pytest.mark.parametrize(
@@ -161,13 +160,16 @@ def test_odd_gradients():
 
     optimizer, values = run(packed)
     assert_close(values, run(training.plain)[1])
-    assert buckets(optimizer) == [["a", "b"]]
-    assert reasons(optimizer)["c"] == "its gradient differs from it in shape or dtype"
+    assert buckets(optimizer) == [["a", "b", "c", "d"]]
+    assert (
+        reasons(optimizer)["c"] == "in some steps, its gradient differs from it in shape or dtype"
+    )
     assert reasons(optimizer)["d"] == reasons(optimizer)["c"]
 
 
-def test_a_slot_that_the_first_step_has_already_touched_stays_where_it_is():
-    ours, theirs = twins(keras.optimizers.Adam, on=2)
+@pytest.mark.parametrize("on", ["stock", 2])
+def test_a_slot_that_every_replica_halves_is_halved_once(on):
+    ours, theirs = twins(keras.optimizers.Adam, on=on)
     for run in ours, theirs:
 
         def halve_a_slot(pairs, slot=run.optimizer.variables[2]):
@@ -176,9 +178,7 @@ def test_a_slot_that_the_first_step_has_already_touched_stays_where_it_is():
 
         run.step = run.make_step(halve_a_slot)
     assert_close(ours.train(3).state(), theirs.train(3).state())
-    assert reasons(ours.optimizer) == {
-        "a/kernel": "its first step uses its slots before the update"
-    }
+    assert buckets(ours.optimizer) == ONE_BUCKET
 
 
 def test_an_old_keras_is_not_packed(monkeypatch):

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from shared_vars import packed
+from shared_vars import packed, packing_report
 from tests.packing import training
 from tests.packing.training import ONE_BUCKET, Run, X, Y, assert_close, assert_same, plain, state
+from tests.support import mirrored
 
 adam = functools.partial(keras.optimizers.Adam, 0.01, amsgrad=True, name="adam")
 small_buckets = functools.partial(packed, bucket_bytes=64)
@@ -21,7 +22,7 @@ small_buckets = functools.partial(packed, bucket_bytes=64)
 def trained(wrap, make_optimizer=adam, on=None, steps=3):
     with training.strategy(on).scope():
         model = training.make_model()
-        model.compile(wrap(make_optimizer()), "mse")
+        model.compile(wrap(make_optimizer()), "mse", jit_compile=False)
     for _ in range(steps):
         step(model)
     return model
@@ -195,9 +196,47 @@ def test_a_saved_model_holds_the_slots(tmp_path):
     assert_same(slots, state(model)[4:])
 
 
-def test_exporting_a_packed_step_is_an_error(tmp_path):
-    module, run = tf.Module(), Run(adam).train(1)
+@pytest.mark.parametrize("on", [None, 1])
+def test_an_exported_step_goes_on_training(tmp_path, on):
+    module, run = tf.Module(), Run(adam, on=on).train(1)
     module.model, module.optimizer, module.step = run.model, run.optimizer, run.step
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    with pytest.raises(KeyError, match=r"packed_momentums.* not reachable"):
+    for _ in range(2):  # The second export reuses the first one's trace.
+        run.train(1)
         tf.saved_model.save(module, str(tmp_path), options=options)
+    loaded = tf.saved_model.load(str(tmp_path))
+    loaded.step()
+    slots = [np.array(variable.numpy()) for variable in loaded.optimizer._variables]
+    assert_close(slots, run.train(1).state()[4:])
+
+
+@pytest.mark.gpu_subset
+def test_owned_slots_load_on_other_replica_counts_and_without_us(tmp_path):
+    """TensorFlow's strategy writes what the first release of this package wrote."""
+    x, y = np.tile(X, (1, 400)), Y
+
+    def compiled(on):
+        with training.strategy(on).scope():
+            seeded = keras.initializers.GlorotUniform(seed=1)
+            layers = [keras.layers.Dense(n, kernel_initializer=seeded) for n in (8, 2)]
+            model = keras.Sequential([keras.Input((1200,)), *layers])
+            model.compile(keras.optimizers.AdamW(), "mse", jit_compile=False)
+            model.optimizer.build(model.trainable_variables)
+        return model
+
+    places = [mirrored(2), mirrored(1), "stock", None]
+    for writer in places[::2]:
+        model = compiled(writer)
+        model.fit(x, y, verbose=0)
+        model.save(tmp_path / "model.keras")
+        model.save_weights(tmp_path / "model.weights.h5")
+        tf.train.Checkpoint(model=model).write(str(tmp_path / "checkpoint"))
+        for reader in places:
+            with training.strategy(reader).scope():
+                whole = keras.saving.load_model(tmp_path / "model.keras")
+            weights, restored = compiled(reader), compiled(reader)
+            weights.load_weights(tmp_path / "model.weights.h5")
+            tf.train.Checkpoint(model=restored).read(str(tmp_path / "checkpoint")).assert_consumed()
+            for loaded in (whole, weights, restored):
+                assert_same(state(loaded), state(model))
+                assert bool(packing_report(loaded).owners) == (reader in places[:2])

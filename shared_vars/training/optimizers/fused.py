@@ -1,4 +1,8 @@
-"""Adam's rule in one kernel, which passes over the memory once where Keras's ops take a dozen."""
+"""Adam's rule in one kernel, which passes over the memory once where Keras's ops take a dozen.
+
+The kernel works out `1 - beta_2` in 32 bits, and Keras in 64, so velocities can differ by about
+1e-5 of their size. Buckets are too small to gain from the kernel, and keep Keras's ops.
+"""
 
 from __future__ import annotations
 

@@ -89,7 +89,8 @@ def _apply(
             optimizer.build(given)
         optimizer.built = True
     variables = keras_optimizers.trained(optimizer) if given is None else given
-    if not len(grads) or len(grads) != len(variables):  # Keras knows what to say.
+    # Keras has its own words for a bad call. A SavedModel holds Keras's step, on plain slots.
+    if not len(grads) or len(grads) != len(variables) or distribute.is_exporting():
         return apply(grads, given, **rest)
 
     scaled = type(optimizer) is keras.optimizers.LossScaleOptimizer
@@ -136,7 +137,7 @@ def _apply_scaled(scaler: Any, apply: Any, grads: Any, trainable_variables: Any 
 def _update_step(optimizer: Any, update_step: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Our steps never come here. Code that does runs the rule on every device."""
     packer = keras_optimizers.extension(optimizer)
-    if packer.has_owners:
+    if packer.has_owners and not distribute.is_exporting():
         packer.forbid_owners(optimizer, "its update_step is called directly")
     if not tf.executing_eagerly():
         update_step = autograph.converted(update_step)

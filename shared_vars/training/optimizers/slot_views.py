@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+
 import tensorflow as tf
 
 from shared_vars._tf import distribute
@@ -35,6 +38,8 @@ class Window(VirtualVariable):
         self.traced = False
 
     def read(self) -> tf.Tensor:
+        if distribute.is_exporting():
+            return self.exported().read_value()
         self.traced |= tf.inside_function()
         whole = tf.convert_to_tensor(self.storage)
         if self._span is None:
@@ -42,17 +47,27 @@ class Window(VirtualVariable):
         return tf.reshape(tf.slice(whole, [self._span.start], [len(self._span)]), self.shape)
 
     def write(self, value: tf.Tensor) -> None:
+        if distribute.is_exporting():
+            self.exported().assign(value)
+            return
         self.traced |= tf.inside_function()
-        if self.owner is not None and distribute.current_device_of(self.strategy) not in (
-            None,
-            self.owner,
-        ):
+        writer = distribute.current_device_of(self.strategy)
+        if None not in (self.owner, writer) and writer != self.owner:
             return
         if self._span is not None:
             whole = tf.convert_to_tensor(self.storage)
             before, after = whole[: self._span.start], whole[self._span.stop :]
             value = tf.concat([before, tf.reshape(value, [-1]), after], 0)
         self.storage.assign(value)
+
+    def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        def on_device(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return fn(self, *args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            if self.owner is not None:
+                stack.enter_context(distribute.as_device(self.strategy, self.owner))
+            return self.strategy.extended.update(self.storage, on_device, args, kwargs, group)
 
 
 class Nothing(VirtualVariable):

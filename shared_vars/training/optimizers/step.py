@@ -85,12 +85,14 @@ class _OwnedStep:
         """Does one device's share where there is no `merge_call`, with all-reduces both ways."""
         replica, device = tf.distribute.get_replica_context(), distribute.replica_index()
         sums = replica.all_reduce("SUM", list(tensors))
-        update, measure = self._prepare(device, sums)
-        self._run(device, update, None if measure is None else replica.all_reduce("SUM", measure))
+        # Every worker has owners that do the same work. Only the first worker's are heard.
+        sends = distribute.is_first_worker(self.strategy.extended)
+        update, measured = self._prepare(device, sums)
+        if measured is not None:
+            measured = replica.all_reduce("SUM", measured if sends else tf.zeros_like(measured))
+        self._run(device, update, measured)
 
         deliveries = reduction.deliveries(self.optimizer, self.packer, self.parts, sums)
-        # Every worker has an owner with the new value. Only the first worker's sends it.
-        sends = distribute.is_first_worker(self.strategy.extended)
         with distribute.as_device(self.strategy, device):
             shares = [
                 each.read() if sends and each.store.unit.owner == device else each.blank()

@@ -63,7 +63,8 @@ class Store:
         for name, row in rows.items():
             vector = self._new_vector(name, [backing(slot) for slot in row])
             self.slots[name] = keras_optimizers.as_keras(optimizer, vector)
-            if not move:
+            # Keras's callbacks hand averages to the strategy, and TensorFlow's takes no view.
+            if not move or (name == keras_optimizers.AVERAGES and unit.owner is None):
                 self._copied.append((vector, row))
                 continue
             for index, slot in zip(order, row):

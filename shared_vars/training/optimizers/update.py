@@ -178,7 +178,7 @@ class Update:
             value = tf.convert_to_tensor(variable)
             exact = variable.dtype.size < 4  # The product of the two could vanish in 16 bits.
             variable.assign(value - (value * decay * lr if exact else value * (decay * lr)))
-        if not alone and self._fused.applies(gradient, variable):
+        if not store.unit.is_bucket and self._fused.applies(gradient, variable):
             self._fused.update(gradient, variable, entry.slots, rate)
         else:
             rule(gradient, variable, rate)
