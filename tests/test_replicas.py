@@ -29,6 +29,8 @@ def names(report):
     return [finding.name for finding in report.findings]
 
 
+@pytest.mark.quick
+@pytest.mark.gpu_subset
 def test_a_finding_gives_the_name_the_devices_and_the_sizes():
     report = check_replicas(with_copies([1.0, 2.0], [1.0, 2.0], [0.5, 2.25], [math.nan, math.inf]))
     (finding,) = report.findings
@@ -62,7 +64,9 @@ def test_a_finding_gives_the_name_the_devices_and_the_sizes():
 def test_differences_are_exact_for_every_dtype(dtype, first, second, gap, wrap):
     assert check_replicas(with_copies(wrap(first), wrap(first), dtype=dtype))
     (finding,) = check_replicas(with_copies(wrap(first), wrap(second), dtype=dtype)).findings
-    assert (finding.differences, finding.not_finite) == ({f"{DEVICE_TYPE}:1": gap}, {})
+    on_host = DEVICE_TYPE == "GPU" and dtype == tf.string  # No GPU can hold such a variable.
+    device = "CPU:0" if on_host else f"{DEVICE_TYPE}:1"
+    assert (finding.differences, finding.not_finite) == ({device: gap}, {})
 
 
 def test_copies_that_agree_on_nan_are_still_at_fault():
@@ -146,8 +150,9 @@ def test_a_trained_model_passes_and_brings_its_optimizer():
     model = compiled(lambda: keras.layers.Dropout(0.5), keras.optimizers.Adam)
     fit(model)
     assert check_replicas([model, model.metrics])
-    model.optimizer.variables[-1].value.values[1].assign_add([1.0])
-    assert names(check_replicas(model)) == [model.optimizer.variables[-1].path]
+    steps = model.optimizer.variables[0]
+    steps.value.values[1].assign_add(1)
+    assert names(check_replicas(model)) == [steps.path]
 
 
 def test_it_names_the_slot_of_a_packed_optimizer():
@@ -155,13 +160,10 @@ def test_it_names_the_slot_of_a_packed_optimizer():
     fit(model)
     assert check_replicas(model)
     slot = model.optimizer.variables[-1]
-    vector = slot.value._vector.values[1]
-    vector.assign_add(tf.one_hot(slot.value._sizes[0], vector.shape[0]))
+    slot.assign([math.nan])  # It has one copy, on its owner.
     (finding,) = check_replicas(model).findings
-    assert (finding.name, finding.differences) == (
-        slot.path,
-        {f"{DEVICE_TYPE}:1": pytest.approx(1.0)},
-    )
+    assert (finding.name, finding.differences) == (slot.path, {})
+    assert list(finding.not_finite.values()) == [1]
 
 
 @pytest.mark.parametrize("source", [None, 3, "weights", np.ones(2), tf.ones(2), [tf.ones(2)]])

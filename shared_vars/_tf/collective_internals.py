@@ -22,6 +22,14 @@ def in_replica_thread() -> bool:
     return isinstance(threading.current_thread(), _MirroredReplicaThread)
 
 
+def in_trace_of_every_replica() -> bool:
+    """Whether the current graph is, or lies in, one that is marked `serves_every_replica`."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function and not getattr(graph, "serves_every_replica", False):
+        graph = graph.outer_graph
+    return bool(graph.building_function)
+
+
 def orders_its_ops(graph: Any) -> bool:
     """Whether TensorFlow will keep this graph's uses of a resource in the order of the program."""
     return bool(graph._add_control_dependencies)

@@ -54,6 +54,7 @@ def traced_step(reduction, **options):
     return step
 
 
+@pytest.mark.gpu_subset
 @every_reduction
 def test_in_a_cond(reduction):
     step = traced_step(reduction)

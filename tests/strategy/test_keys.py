@@ -74,6 +74,17 @@ def test_unequal_sizes_are_an_error_that_the_strategy_survives(reduction, known)
     check(disagree_then_agree(mirrored(), reduction, known), reduction)
 
 
+@pytest.mark.parametrize("lengths", [[2, 3], [2, 2, 1, 1]], ids=str)
+@pytest.mark.parametrize("nested", [False, True], ids=["in the step", "in a function of it"])
+def test_unequal_sizes_however_the_replicas_are_traced(lengths, nested):
+    strategy, inner = mirrored(len(lengths)), tf.function(summed) if nested else summed
+    step = tf.function(lambda x: strategy.run(lambda x: inner(x), (x,)), autograph=False)
+    # If the failing op is in a nested function, TensorFlow may report what that failure cancelled.
+    message = "All replicas must reduce tensors of one shape" + "|is cancelled" * nested
+    with pytest.raises(tf.errors.OpError, match=message):
+        step(of_lengths(strategy, lengths))
+
+
 def worker(rank):
     return disagree_then_agree(shared_vars.MultiWorkerMirroredStrategy(), summed, known=rank == 0)
 
@@ -83,14 +94,16 @@ def test_unequal_sizes_on_two_workers(run_cluster):  # noqa: F811
         check(result, summed)
 
 
-def test_a_size_that_only_one_replica_knows_while_tracing():
+@pytest.mark.parametrize("nested", [False, True], ids=["in the step", "in a function of it"])
+def test_a_size_that_only_one_replica_knows_while_tracing(nested):
     strategy = mirrored(trace_once=False)
 
     def replica(x):
         unknown = context()._replica_id == 1
         return summed(tf.compat.v1.placeholder_with_default(x, [None]) if unknown else x)
 
-    step = tf.function(lambda x: strategy.run(replica, (x,)), autograph=False)
+    inner = tf.function(replica, autograph=False) if nested else replica
+    step = tf.function(lambda x: strategy.run(lambda: inner(x)), autograph=False)
     assert per_replica(strategy, step(tf.ones([2]))) == [[2.0, 2.0]] * 2
 
 

@@ -36,6 +36,7 @@ def pair(strategy):
         return tf.Variable(2.0), tf.Variable(3.0)
 
 
+@pytest.mark.gpu_subset
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_a_plain_function_around_run_is_merged(name):
     build, x = CATALOGUE[name]
@@ -47,6 +48,8 @@ def test_a_plain_function_around_run_is_merged(name):
     np.testing.assert_allclose(per_replica(strategy, step(x)), [model(x)] * 2, atol=1e-6)
 
 
+@pytest.mark.quick
+@pytest.mark.gpu_subset
 @pytest.mark.parametrize("merge", MODES)
 def test_a_function_given_to_run_is_merged(merge):
     strategy = mirrored(merge=merge)
@@ -214,6 +217,7 @@ def test_in_a_tf1_graph():
             assert s.run(total) == 12.0
 
 
+@pytest.mark.quick
 def test_devices_as_people_write_them():
     logical = tf.config.list_logical_devices("CPU")
     written = [" cpu:3", "/device:CPU:2", logical[1], "/job:localhost/replica:0/task:0/cpu:0"]

@@ -47,23 +47,30 @@ def set_up(extended: Any) -> None:
 
 
 class _Tracing(threading.local):
-    shapes_differ = False
-    """Whether the reduction that this thread traces has different static shapes on its devices."""
+    same_shapes = False
+    """Whether this thread is tracing a reduction for all devices, with equal shapes on each."""
 
 
 class _AllDevices:
     """For a CollectiveAllReduce."""
 
     def _all_reduce_per_replica_values(self: Any, reduce_op: Any, values: Any, options: Any) -> Any:
-        self._tracing.shapes_differ = not tf.executing_eagerly() and any(
-            getattr(part, "shape", None) != getattr(value.values[0], "shape", None)
+        self._tracing.same_shapes = all(
+            getattr(part, "shape", None) == getattr(value.values[0], "shape", None)
             for value in values
             for part in value.values
         )
         try:
             return super()._all_reduce_per_replica_values(reduce_op, values, options)  # type: ignore[misc]
         finally:
-            self._tracing.shapes_differ = False
+            self._tracing.same_shapes = False
+
+    def _batch_all_gather(self: Any, *args: Any, **kwargs: Any) -> Any:
+        gather = functools.partial(super()._batch_all_gather, *args, **kwargs)  # type: ignore[misc]
+        if not tf.executing_eagerly():
+            return gather()
+        # TensorFlow would trace it too, but with AutoGraph, which is slow to convert our code.
+        return tf.function(lambda: gather(), autograph=False).get_concrete_function()()
 
 
 class _OneDevice:
@@ -76,12 +83,12 @@ class _OneDevice:
                 stock = super().all_reduce  # type: ignore[misc]
                 stock = functools.partial(stock, control_input=control_input, options=options)
                 return through_collective(stock, value, self._device, summed=True)
-            may_differ = (
-                self._groups.across_workers
-                or self._tracing.shapes_differ
-                or not value.shape.is_fully_defined()
+            equal = (
+                not self._groups.across_workers
+                and value.shape.is_fully_defined()
+                and (self._tracing.same_shapes or internals.in_trace_of_every_replica())
             )
-            compare = may_differ and self._group_size > 1
+            compare = self._group_size > 1 and not equal
             return self._member(options).sum(value, compare_sizes=compare)
 
     def batch_all_reduce(self: Any, packs: Any, options: Any = None) -> Any:
