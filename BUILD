@@ -29,13 +29,32 @@ py_library(
     deps = [":examples_common"],
 ) for source in glob(["examples/*.py"], exclude = ["examples/common.py"])]
 
+# The catalogue of models, which the tests share with the benchmarks.
+py_library(
+    name = "benchmarks",
+    srcs = glob(["benchmarks/*.py"]),
+    deps = [":shared_vars"],
+)
+
+# One target for each folder of tests, such as //:merging_test, one for the files beside them,
+# and a small one with which CI checks this file.
+SUITES = {
+    source.split("/")[1]: ["tests/" + source.split("/")[1]]
+    for source in glob(["tests/*/test_*.py"])
+}
+
+SUITES.update(
+    other = glob(["tests/test_*.py"]),
+    smoke = ["tests/test_classes.py"],
+)
+
 [py_test(
     name = suite + "_test",
     size = "large",
     srcs = glob(["tests/**/*.py"]),
-    args = ["tests/" + suite],
-    data = ["pyproject.toml"] + glob(["examples/*.py"]),
+    args = arguments,
+    data = ["README.md", "pyproject.toml"] + glob(["docs/*", "examples/*.py"]),
     main = "tests/bazel_main.py",
-    tags = ["quick"] if suite == "sharing" else [],
-    deps = [":shared_vars"],
-) for suite in ["sharing", "merging", "strategy", "saved_models", "packing", "multi_worker"]]
+    tags = ["quick"] if suite == "smoke" else [],
+    deps = [":benchmarks"],
+) for suite, arguments in SUITES.items()]

@@ -1,8 +1,8 @@
 # Virtualenvs for ./dev and .ci/run. Source it from the root of the checkout.
 
-# TensorFlow:Python. The oldest of both, a pair between, and the newest of both.
-OLDEST=2.16:3.9
-SUPPORTED="$OLDEST 2.19:3.12 2.22:3.14"
+# TensorFlow:Keras:Python. The oldest of each, a set between, and the newest of each.
+OLDEST=2.16:3.10:3.9
+SUPPORTED="$OLDEST 2.19:3.13:3.12 2.22:3.16:3.14"
 
 # environment DIR PYTHON REQUIREMENT...: makes DIR, and installs unless it already has.
 environment() {
@@ -36,13 +36,15 @@ find_python() {
   conda_tool ".tools/python$1" "python=$1" && echo "$PWD/.tools/python$1/bin/python"
 }
 
-# test_on TENSORFLOW:PYTHON PYTEST_ARGUMENT...
+# test_on TENSORFLOW:KERAS:PYTHON PYTEST_ARGUMENT...
 test_on() {
-  local tensorflow=${1%:*} version=${1#*:} python
+  local tensorflow keras version python
+  IFS=: read -r tensorflow keras version <<<"$1"
   local dir=.venv-tf$tensorflow-py$version
   shift
   python=$(find_python "$version") || return
-  environment "$dir" "$python" -e '.[test]' "tensorflow==$tensorflow.*" "tf-keras==$tensorflow.*" || return
-  echo "TensorFlow $tensorflow on Python $version"
+  environment "$dir" "$python" -e '.[test]' \
+    "tensorflow==$tensorflow.*" "tf-keras==$tensorflow.*" "keras==$keras.*" || return
+  echo "TensorFlow $tensorflow and Keras $keras on Python $version"
   "$dir/bin/python" -m pytest -n 2 -q "$@"
 }

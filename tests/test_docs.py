@@ -30,6 +30,7 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     assert namespace["shared_vars"] is shared_vars
 
 
+@pytest.mark.quick
 @every_page
 def test_links(page):
     prose = "".join(page.read_text().split("```")[::2])

@@ -3,6 +3,7 @@
 import pytest
 import tensorflow as tf
 
+from tests import emulated_gpu
 from tests.support import EMULATED, run_python
 
 GPUS = len(tf.config.list_physical_devices("GPU"))
@@ -49,3 +50,15 @@ for chosen in (gpus[1:3], [gpus[3].name, "GPU:0"], gpus[:2], ["/physical_device:
         "Physical device GPU:0 is hidden by tf.config.set_visible_devices.",
         f"Physical device GPU:99 does not exist. There are {GPUS}.",
     ]
+
+
+@pytest.mark.gpu_subset
+@pytest.mark.skipif(not EMULATED or GPUS < 2, reason="needs two emulated GPUs")
+def test_the_emulator_counts_its_copies_and_refuses_what_a_gpu_would():
+    with tf.device("GPU:0"):
+        first = tf.identity(tf.ones([1000]))
+    across, with_host = emulated_gpu.bytes_copied()
+    with tf.device("GPU:1"):
+        assert tf.identity(first).numpy().sum() == 1000
+        assert tf.strings.upper("a").device.endswith("CPU:0")
+    assert emulated_gpu.bytes_copied() == (across + 4000, with_host + 4000)
