@@ -1,0 +1,95 @@
+"""Traces a function by hand, and looks into its graph and the variables that it captures."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_utils, values_util
+from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, func_graph
+from tensorflow.python.ops import resource_variable_ops
+
+from shared_vars._tf import distribute
+
+UNORDERED_RANDOM_OPS = auto_control_deps.LEGACY_RANDOM_OPS
+container_of = distribute_utils.value_container
+
+
+def is_picking_own_part(frame: Any) -> bool:
+    """Whether code asks for a replica's index only to pick a launcher or a variable's copy."""
+    if frame.f_code is values_util.get_current_replica_id_as_int.__code__:
+        frame = frame.f_back
+    if frame.f_globals["__name__"].startswith("tensorflow.python.distribute."):
+        return True
+    names = (caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
+    return any(name.endswith("index_of_own_parts") for name in names)  # AutoGraph adds a prefix.
+
+
+def caller_frame() -> Any:
+    """The frame that called the caller of this function."""
+    return sys._getframe(2)
+
+
+def variable_of(handle: Any) -> Any:
+    """The distributed variable that has a copy with this handle, or None."""
+    return getattr(handle, "_distributed_container", lambda: None)()
+
+
+def ordering_tokens(extended: Any) -> list[Any]:
+    """The variable by which each device keeps its collectives in order."""
+    return [each._ordering_token for each in distribute.collective_ops(extended)._launchers]
+
+
+def trace(name: str, body: Callable[[], Sequence[Any]]) -> Any:
+    """The FuncGraph of `body`, whose inputs are all captures. It inherits no device."""
+    with tf.compat.v1.get_default_graph().device(None):
+        return func_graph.func_graph_from_py_func(name, body, (), {})
+
+
+def forget_first_traces(error: BaseException) -> None:
+    """A tf.function whose first trace this error ended may make variables in its next one."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_code is tf.__internal__.function.Function._initialize.__code__:
+            function = frame.f_locals["self"]
+            function._created_variables = function._variable_creation_config = None
+
+
+def operations(graph: Any) -> Iterator[Any]:
+    """The ops of a graph and of every function in its library."""
+    yield from graph.get_operations()
+    for function in graph._functions.values():
+        yield from function.graph.get_operations()
+
+
+def is_stateful(op: Any) -> bool:
+    return bool(op._is_stateful)
+
+
+def clear_device(op: Any) -> None:
+    op._set_device_from_string("")
+
+
+def writes(op: Any, handle: Any) -> bool:
+    """Whether TensorFlow takes an op to change the resource that is one of its inputs."""
+    return auto_control_deps_utils._op_writes_to_resource(handle, op)
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def holds_losses(layer: Any) -> bool:
+    """Whether a Keras layer's latest call left it tensors, from `add_loss` or a regularizer."""
+    return bool(layer._losses)
+
+
+def copy_handle_data(source: Any, target: Any) -> None:
+    resource_variable_ops.handle_data_util.copy_handle_data(source, target)
+
+
+def watch(variable: Any) -> None:
+    """Tells the enclosing functions that they use a variable, so that tapes can watch it."""
+    resource_variable_ops.variable_accessed(variable)

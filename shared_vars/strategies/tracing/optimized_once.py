@@ -1,0 +1,62 @@
+"""Lets Grappler work through a large trace once, where it would work through each inlined copy.
+
+The optimized function is wrapped twice. A partitioned call, with Grappler off, places it on the
+caller's device. A `RemoteCall` to that same device gives it a cancellation scope of its own:
+without one, an op that fails in it is reported as no more than "RecvAsync is cancelled".
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from shared_vars._tf import grappler
+from shared_vars._tf.function_calls import Function
+from shared_vars._tf.protos import FunctionDef, NodeDef
+
+# With fewer ops on all devices together Grappler is quick, and inlining gives the fastest step.
+FEWEST_OPS = 3000
+# TensorFlow never frees the kernels behind a RemoteCall, so a process spends only so much on them.
+_bytes_left = 256 << 20
+_BYTES_PER_KERNEL = 1024
+
+
+def apply(function: Function, ops: int, cpus: int) -> None:
+    """Optimizes a function that so many CPUs will call, if that pays."""
+    global _bytes_left
+    if ops * cpus < FEWEST_OPS or _bytes_left <= 0:
+        return
+    traced, *callees = function.definitions()
+    traced.signature.name += "_optimized"
+    traced.attr["_noinline"].b = True
+    optimized = grappler.optimized_for_cpu(traced, callees)
+    _bytes_left -= cpus * (optimized.ByteSize() + _BYTES_PER_KERNEL * len(optimized.node_def))
+
+    config = grappler.usual_config()
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    partitioned = NodeDef(name="call", op="StatefulPartitionedCall")
+    partitioned.attr["config_proto"].s = config.SerializeToString()
+    placed = _caller(optimized, "_placed", partitioned)
+
+    here = NodeDef(name="this_device", op="Const")
+    here.attr["dtype"].type = tf.string.as_datatype_enum
+    here.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(""))
+    remote = NodeDef(name="call", op="RemoteCall", input=["this_device:output:0"])
+    function.replace([optimized, placed, _caller(placed, "_scoped", remote, here)])
+
+
+def _caller(callee: FunctionDef, suffix: str, call: NodeDef, *others: NodeDef) -> FunctionDef:
+    """A function with the callee's signature, in which the node `call` calls it."""
+    signature = callee.signature
+    call.attr["f"].func.name = signature.name
+    call.input.extend(argument.name for argument in signature.input_arg)
+    call.attr["Tin"].list.type.extend(argument.type for argument in signature.input_arg)
+    call.attr["Tout"].list.SetInParent()
+    call.attr["Tout"].list.type.extend(argument.type for argument in signature.output_arg)
+    caller = FunctionDef(signature=signature, node_def=[*others, call])
+    caller.signature.name += suffix
+    caller.signature.is_stateful = True
+    caller.signature.control_output[:] = [call.name]
+    caller.control_ret[call.name] = call.name
+    for at, output in enumerate(signature.output_arg):
+        caller.ret[output.name] = f"{call.name}:output:{at}"
+    return caller

@@ -1,0 +1,145 @@
+"""Keras's steps are traced once, unless the user's code in them needs each replica."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from benchmarks import models
+from shared_vars.strategies import tracing
+from tests.support import mirrored
+from tests.tracing.programs import REPLICAS, latest, shares
+
+X = np.linspace(-1, 1, 48, dtype="float32").reshape(12, 4)
+Y = X[:, :1] * 2
+
+
+class Scaled(keras.layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.factors = [0.5, 2.0]
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=(), initializer="ones")
+
+    def call(self, x):
+        terms = []
+        for factor in self.factors:
+            terms.append(x * factor)
+        x += keras.ops.add(*terms)
+        return x * self.gain
+
+
+class Counting(keras.layers.Layer):
+    calls = 0
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+class LastReplicaDoubles(keras.layers.Identity):
+    def call(self, x):
+        context = tf.distribute.get_replica_context()
+        number = context and tf.get_static_value(context.replica_id_in_sync_group)
+        return x * 2 if number == REPLICAS - 1 else x
+
+
+class OwnStep(keras.Sequential):
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(y=y, y_pred=self(x, training=True))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.after_update(x)
+        return {metric.name: metric.result() for metric in self.metrics} | {"loss": loss}
+
+    def after_update(self, x):
+        pass
+
+
+class LooksAgain(OwnStep):
+    def after_update(self, x):
+        self.metrics[0].update_state(self(x))
+
+
+def noisy_loss(y_true, y_pred):
+    return (y_true - y_pred) ** 2 * np.random.rand()
+
+
+def trained(
+    trace_once, layer=Scaled, cls=keras.Sequential, loss="mse", everything=False, **options
+):
+    keras.utils.set_random_seed(0)
+    strategy = mirrored(REPLICAS, trace_once=trace_once, **options)
+    with strategy.scope():
+        model = cls([keras.Input((4,)), keras.layers.Dense(3), layer(), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.5), loss)
+    results = [model.fit(X, Y, batch_size=6, shuffle=False, verbose=0).history["loss"]]
+    if everything:
+        results.append(model.evaluate(X, Y, batch_size=6, verbose=0))
+        results.append(model.predict(X, batch_size=6, verbose=0))
+    tf.random.set_seed(None)
+    return [*results, *model.get_weights()], tracing.report(strategy).runs
+
+
+def compare(**options):
+    (expected, _), (actual, runs) = trained(False, **options), trained(True, **options)
+    for got, wanted in zip(actual, expected):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-6)
+    return runs
+
+
+@pytest.mark.gpu_subset
+def test_fit_evaluate_and_predict(as_large):
+    def block():
+        layers = keras.layers
+        return keras.Sequential([Scaled(), layers.Dropout(0.5), layers.BatchNormalization()])
+
+    runs = compare(layer=block, everything=True)
+    assert {(run.reason, run.traces) for run in runs} == {(None, 1)}
+    assert len({run.step for run in runs}) == 3
+
+
+@pytest.mark.parametrize("options", [{"cls": OwnStep}, {"pack": False}], ids=str)
+def test_other_steps_that_are_shared(options):
+    assert {run.reason for run in compare(**options)} == {None}
+
+
+@pytest.mark.parametrize(
+    "options, reason",
+    [
+        ({"layer": Counting}, "Counting.call assigns to calls"),
+        ({"layer": LastReplicaDoubles}, "LastReplicaDoubles.call uses"),
+        ({"loss": noisy_loss}, "numpy.random"),
+        ({"cls": LooksAgain}, "after an optimizer's update"),
+    ],
+    ids=["counter", "last replica", "loss", "read after update"],
+)
+def test_users_code_that_needs_each_replica(options, reason):
+    assert reason in compare(**options)[-1].reason
+
+
+def test_unbuilt_layers_are_built_by_each_replicas_own_trace():
+    strategy = mirrored(REPLICAS)
+    with strategy.scope():
+        layer = keras.layers.Dense(1)
+    tf.function(lambda x: strategy.run(layer, (x,)))(shares(strategy))
+    assert "is not built yet" in tracing.report(strategy).runs[0].reason
+    assert latest(strategy).shared
+
+
+def test_work_does_not_grow_with_the_replicas():
+    def ops(replicas):
+        strategy = mirrored(replicas)
+        with strategy.scope():
+            model = models.transformer(blocks=1, width=8, length=2)
+        x = strategy.experimental_distribute_values_from_function(lambda _: tf.ones([1, 2, 8]))
+        graph = tf.function(lambda x: strategy.run(model, (x,))).get_concrete_function(x).graph
+        library = graph.as_graph_def().library.function
+        return len(graph.get_operations()) + sum(len(function.node_def) for function in library)
+
+    assert ops(4) < 1.3 * ops(2)
