@@ -35,6 +35,10 @@ class Arguments:
         """The first replica whose arguments have the same types and shapes as this one's."""
         return self._specs.index(self._specs[index])
 
+    def are_alike(self) -> bool:
+        """Whether one trace fits every replica."""
+        return all(specs == self._specs[0] for specs in self._specs)
+
     def tensors(self, index: int) -> list[Any]:
         """What one replica gets of its own."""
         return [x for x in self._flat(index) if x is not None]

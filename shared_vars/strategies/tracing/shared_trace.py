@@ -80,6 +80,7 @@ class SharedTrace:
     def _trace(self, fn: Callable[..., Any], like: int) -> list[Any]:
         graph = self._graph = tf.compat.v1.get_default_graph()
         graph.serves_one_caller = True  # Collectives then take their group key from the caller.
+        graph.serves_every_replica = self._arguments.are_alike()  # They then check no sizes.
         number = tf.compat.v1.placeholder(tf.int32, [], "replica_id")
         self._inputs = [number]
         for tensor in self._arguments.tensors(like):
