@@ -42,7 +42,7 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class ReplicaReport:
+class ReplicaReport(reports.Printable):
     """What `check_replicas` found. It is true if nothing is wrong, and prints as a table.
 
     Attributes:
@@ -58,7 +58,15 @@ class ReplicaReport:
     def __bool__(self) -> bool:
         return not self.findings
 
-    def __repr__(self) -> str:
+    def as_dict(self) -> dict[str, Any]:
+        """The attributes, ready for JSON. An infinite difference is None."""
+        result = reports.as_json(self)
+        for finding in result["findings"]:
+            gaps = finding["differences"]
+            gaps.update({device: None for device, gap in gaps.items() if gap == np.inf})
+        return result
+
+    def __str__(self) -> str:
         skipped = f" Passed over {len(self.skipped)} local or ignored." if self.skipped else ""
         if not self.findings:
             return f"All {self.checked} variables are finite and their copies agree.{skipped}"
@@ -78,8 +86,9 @@ def check_replicas(
 ) -> ReplicaReport:
     """Reports each variable whose copies differ or are not finite.
 
-    It passes over variables that are meant to be local (`ON_READ`, as metrics are). With several
-    workers, all must call it, and all get the same findings for the variables that they mirror.
+    It passes over variables that are meant to be local (`ON_READ`, as metrics are). An owned slot
+    has one copy on each worker, and those are compared. With several workers, all must call it,
+    and all get the same findings for the variables that they mirror.
 
     >>> strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     >>> with strategy.scope():

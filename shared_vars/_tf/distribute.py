@@ -39,7 +39,8 @@ def replica_index() -> int:
 
 
 def index_of_own_parts() -> int:
-    return replica_index()
+    """As `replica_index`, only to pick a launcher or a copy, which a shared trace can swap."""
+    return distribute_lib.get_replica_context()._local_replica_id
 
 
 def current_device_of(strategy: Any) -> int | None:

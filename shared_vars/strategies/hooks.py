@@ -145,6 +145,7 @@ class _SeveralWorkers:
 class _Replica:
     """For the ReplicaContext of a strategy that mirrors its variables."""
 
+    @autograph.unconverted
     def all_gather(self: Any, value: Any, axis: Any, options: Any = None) -> Any:
         if nested.applies(self.strategy.extended):
             return nested.all_gather(self, value, axis, options)

@@ -10,8 +10,9 @@ from shared_vars._tf import distribute
 from shared_vars.functions import function
 from shared_vars.rewrite.options import MODES, Mode
 from shared_vars.sharing.report import SharingReport
-from shared_vars.strategies import collectives, hooks
+from shared_vars.strategies import collectives, hooks, tracing
 from shared_vars.strategies.settings import Settings
+from shared_vars.strategies.tracing.tracing_report import TracingReport
 
 
 class StrategyMixin:
@@ -74,6 +75,10 @@ class StrategyMixin:
     def sharing_report(self) -> SharingReport:
         """`VariableStore.report()` for the latest `run` in which replicas created variables."""
         return self.extended.shared_vars_sharing.report
+
+    def tracing_report(self) -> TracingReport:
+        """Whether the latest traced runs shared one trace among the replicas, and why not."""
+        return tracing.report(self)
 
 
 def _mode_for(handles: list[Any]) -> Mode | None:

@@ -94,7 +94,9 @@ def test_check_replicas_finds_a_bad_owned_slot():
     run = Run(keras.optimizers.Adam, plain, mirrored(), wide)
     slot = run.optimizer.variables[-1]
     slot.assign([np.nan, 0])
-    (finding,) = shared_vars.check_replicas(run.optimizer).findings
+    report = shared_vars.check_replicas(run.optimizer)
+    (finding,) = report.findings
+    assert json.loads(json.dumps(report.as_dict()))["findings"][0]["name"] == slot.path
     assert (finding.name, finding.not_finite) == (slot.path, {f"{DEVICE_TYPE}:0": 1})
 
 
