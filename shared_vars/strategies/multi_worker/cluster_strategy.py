@@ -65,7 +65,7 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         super().__init__(resolver, communication_options, merge=merge, **switches)
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
-            hooks.check_new_variables(self.extended, Agreement(peers))
+            self.extended.shared_vars_agreement = Agreement(peers)  # For `hooks.initial_value`.
             atexit.register(peers.leave, min(timeout / 2, _LONGEST_FAREWELL))
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import cluster
-from shared_vars._tf.classes import mix_in, require
+from shared_vars._tf.classes import require
 from shared_vars.strategies.collectives import through_collective
 from shared_vars.strategies.multi_worker.roster import Roster
 
@@ -40,20 +40,6 @@ def _serves(resolver: Any) -> bool:
         return False
     wanted = cluster.spec_of(resolver).as_cluster_def(), resolver.task_type, resolver.task_id
     return (server.cluster, server.job_name, server.task_index) == wanted
-
-
-def check_new_variables(extended: Any, agreement: Any) -> None:
-    """Has `initial_value` show each new variable to an `Agreement`."""
-    mix_in(extended, _SeveralWorkers)
-    extended.shared_vars_agreement = agreement
-
-
-class _SeveralWorkers:
-    """For a CollectiveAllReduceExtended."""
-
-    def _get_variable_creator_initial_value(self, *args: Any, **kwargs: Any) -> Any:
-        stock = super()._get_variable_creator_initial_value  # type: ignore[misc]
-        return initial_value(self, stock, *args, **kwargs)
 
 
 def initial_value(
