@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from types import FrameType
 from typing import Any
 
 import tensorflow as tf
@@ -22,6 +23,17 @@ def building() -> list[Any]:
     state = sys.modules.get("keras.src.backend.common.global_state")
     scopes = state.get_global_attribute("name_scope_stack") if state else None
     return [scope.caller for scope in scopes or () if scope.caller is not None]
+
+
+def compiling() -> Any:
+    """The model whose `compile` is running, or None. It makes a metric named "loss" there."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "compile" and module == "keras.src.trainers.trainer":
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
 
 
 def step_of(fn: Any) -> tuple[Any, str] | None:

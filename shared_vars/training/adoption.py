@@ -14,4 +14,7 @@ def meet_builders(strategy: Any) -> None:
         from shared_vars.training import hooks, optimizers  # Keras is imported by now.
 
         hooks.meet_builder(builders[-1])
+        model = keras_owners.compiling() if getattr(builders[-1], "name", None) == "loss" else None
+        if model is not None:
+            hooks.meet_compiled(model)
         optimizers.adopt(builders[-1], strategy)

@@ -27,8 +27,6 @@ def moments(layer: Any, former: Any, inputs: Any, mask: Any = None) -> Any:
     share = shares.current()
     if settings is None or not (settings.sync_batch_norm or settings.like_one_device):
         return former(inputs, mask)
-    if share is not None and share.step.repeated:
-        return _own_moments(layer, former, inputs, mask)[1:]
     table = _own_moments(layer, former, inputs, mask)
     synchronized = settings.sync_batch_norm or layer.synchronized or getattr(layer, "renorm", False)
     if share is not None and not synchronized and not keras_training.in_stateless_scope():

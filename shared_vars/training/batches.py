@@ -83,14 +83,32 @@ def without_static_rows(data: Any) -> Any:
 
 
 def can_be_dealt(data: Any) -> bool:
-    """Whether all tensors of a whole batch have rows, and as many as each other."""
+    """Whether a whole batch is all tensors with rows, and they have as many as each other."""
     shapes = [tf.TensorShape(x.shape) for x in tensors_in(data)]
-    return bool(shapes) and all(x.rank and x[:1].is_compatible_with(shapes[0][:1]) for x in shapes)
+    if not shapes or len(shapes) < sum(x is not None for x in tf.nest.flatten(data)):
+        return False
+    return all(x.rank and x[:1].is_compatible_with(shapes[0][:1]) for x in shapes)
 
 
-def own_rows(data: Any) -> Any:
-    """This replica's rows of a whole batch."""
-    rows, replicas, index = rows_of(tensors_in(data)[0]), shares.replicas(), shares.replica_id()
+def place_among_holders(data: Any) -> tuple[Any, Any]:
+    """This replica's position among those that were handed the same batch, and their number.
+
+    Workers may all pass one batch, or each a batch of its own. A fingerprint tells which.
+    """
+    index, replicas = shares.replica_id(), shares.replicas()
+    if not shares.on_several_workers():
+        return index, replicas
+    parts = tf.nest.flatten(tensors_in(data), expand_composites=True)
+    prints = tf.concat([tf.fingerprint(tf.reshape(x, [1, -1])) for x in parts], 0)
+    table = shares.all_sum(shares.in_own_slot(tf.cast(prints, tf.float32)))
+    local = len(tf.distribute.get_strategy().extended.worker_devices)
+    holders = tf.where(tf.reduce_all(tf.equal(table, table[0])), replicas, local)
+    return index % holders, holders
+
+
+def own_rows(data: Any, index: Any, replicas: Any) -> Any:
+    """The share of a whole batch that falls to the replica at `index`, out of `replicas`."""
+    rows = rows_of(tensors_in(data)[0])
     most = -(-rows // replicas)
     start, stop = (tf.minimum(position * most, rows) for position in (index, index + 1))
 
@@ -105,7 +123,7 @@ def own_rows(data: Any) -> Any:
             return part
         if isinstance(value, tf.RaggedTensor):
             return value[start:stop]
-        even = isinstance(rows, int) and rows % replicas == 0
+        even = isinstance(most, int) and most * replicas == rows
         part = tf.convert_to_tensor(value)[start:stop]
         return tf.ensure_shape(part, [most if even else None, *value.shape[1:]])
 

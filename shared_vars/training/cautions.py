@@ -66,12 +66,15 @@ def _depends_on_rows(share: shares.Share, value: Any) -> bool:
 
 def check_for_plain_mean(share: shares.Share, ops: list[Any]) -> None:
     """Warns if the step, which made `ops`, differentiated a mean over its own rows alone."""
+    # The gradient of a mean spreads a scalar over the mean's input, and divides it.
     spread = [
         op.outputs[0].shape
         for op in ops
         if op.type in ("Tile", "BroadcastTo")
         and "gradient_tape/" in op.name
-        and any(x.type in ("RealDiv", "Mul") for x in op.outputs[0].consumers())
+        and op.inputs[0].op.type == "Reshape"
+        and op.inputs[0].op.inputs[0].shape.rank == 0
+        and any(x.type == "RealDiv" for x in op.outputs[0].consumers())
         and not row_flow.is_inside(op, share.step.layer_names)
     ]
     means = [

@@ -60,7 +60,7 @@ class Step:
 
         local = batches.local_shares(strategy, (args, kwargs))
         self.static_rows = batches.are_static(local)
-        self._uneven = len({str(x[0].shape[:1]) for x in local if x}) > 1
+        self._partly_static = not self.static_rows and any(batches.are_static([x]) for x in local)
         self._alike = batches.have_rows_alike(local)
         self._whole = self.model is not None and not batches.is_distributed(args)
         self.repeated = self._whole and not (
@@ -74,8 +74,8 @@ class Step:
             if self.model is None:
                 return replicate(self._in_loop(), self._args, self._kwargs)
             totals: list[Any] = []
-            one_worker = len(self._strategy.extended.worker_devices) == shares.replicas()
-            if self._whole:
+            one_worker = not shares.on_several_workers()
+            if self.repeated or (self._whole and one_worker):
                 totals = [batches.rows_of(x) for x in batches.counted(self._args[0])]
             elif one_worker and self._name != "predict_step":
                 totals = batches.total_rows(self._strategy, self._args[0])
@@ -160,8 +160,8 @@ class Step:
             given = iter(dynamic)
             rows = [next(given) if tf.is_tensor(x) else x for x in totals]
             if self._whole and not self.repeated:
-                data = batches.own_rows(data)
-            elif self._uneven and tf.inside_function():
+                data = batches.own_rows(data, *batches.place_among_holders(data))
+            elif self._partly_static:
                 data = batches.without_static_rows(data)
             counted = batches.counted(data)
             share = Share(
@@ -198,7 +198,7 @@ class Step:
             for state, value in zip(states, before):
                 state.assign(tf.where(first, state, value))
             if self._name == "predict_step" and batches.can_be_dealt(results):
-                results = batches.own_rows(results)
+                results = batches.own_rows(results, shares.replica_id(), shares.replicas())
         return results
 
     def _may_take_plain_mean(self) -> bool:

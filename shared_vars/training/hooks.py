@@ -11,6 +11,7 @@ import keras
 
 from shared_vars._tf import autograph, keras_training
 from shared_vars._tf.classes import wrap_method
+from shared_vars.strategies.input import first_batch
 from shared_vars.training import batch_norm, cautions, logs, losses, penalties, seeds, shares
 from shared_vars.training.shares import Form
 from shared_vars.training.user_code import is_users
@@ -24,6 +25,11 @@ def meet_builder(builder: Any) -> None:
         wrap_method(builder, "_moments", batch_norm.moments)
 
 
+def meet_compiled(model: Any) -> None:
+    """For a model that is being compiled. `train_on_batch` builds it before any step runs."""
+    first_batch.build_from_composites(model)
+
+
 def meet_normalizations(model: Any) -> None:
     """For `sync_batch_norm` alone. A layer that Keras builds late makes its variables unseen."""
     for layer in keras_training.layers_in(model):
@@ -34,8 +40,8 @@ def meet_layer(layer: Any) -> None:
     """For each layer that a step uses."""
     for builder in (layer, *keras_training.seed_generators(layer)):
         meet_builder(builder)
-    if is_users(layer.call) or layer.activity_regularizer is not None:
-        wrap_method(layer, "_get_own_losses", penalties.own_losses)
+    wrap_method(layer, "_get_own_losses", penalties.own_losses)
+    wrap_method(layer, "_get_regularization_losses", penalties.weight_losses)
     states = keras.tree.flatten(layer.states) if isinstance(layer, keras.layers.RNN) else []
     if is_users(layer.call) and not isinstance(layer, keras.layers.BatchNormalization):
         states = [*states, *keras_training.own_state(layer)]
@@ -46,7 +52,6 @@ def meet_layer(layer: Any) -> None:
         wrap_method(layer, "compute_loss", _compute_loss)
         wrap_method(layer, "_compute_loss", _compute_loss_for_keras)
         wrap_method(layer, "_aggregate_additional_loss", penalties.aggregate)
-        wrap_method(layer, "_get_regularization_losses", penalties.weight_losses)
 
 
 def meet_metric(metric: Any) -> None:

@@ -23,7 +23,7 @@ def update_tracker(metric: Any, former: Any, values: Any, sample_weight: Any = N
     if share.keras_logs_next and metric is keras_training.loss_tracker(share.step.model):
         share.keras_logs_next = False
         return _log_part(share, former, values, sample_weight)
-    if share.step.tracks_an_output(metric):
+    if share.step.tracks_an_output(metric) and not tf.is_tensor(sample_weight):
         return _log_output(share, former, values, sample_weight)
     if share.step.scales_itself or not isinstance(values, tf.Tensor) or values.shape.rank != 0:
         return former(values, sample_weight)
@@ -62,10 +62,15 @@ def _log_output(share: Share, update: Any, scaled: Any, rows: Any) -> Any:
         scaled = scaled / shares.replicas()
     if scaled.shape.rank != 0:
         return _log_part(share, update, scaled, rows)
-    # Workers may disagree on what is static, and must all run the same collectives.
-    total = share.batch_rows() if share.in_own_graph() else None
-    weight = 1 if total is None or not share.step.static_rows else total
-    return update(scaled, tf.cast(weight, tf.float32) / shares.replicas())
+    if not share.in_own_graph():
+        return update(scaled, 1 / shares.replicas())
+    if share.output_weight is None:
+        unknown = tf.constant(0.0 if share.step.static_rows else 1.0)
+        if shares.on_several_workers():  # Each worker traces for the shapes that it has seen.
+            (unknown,) = share.summed([unknown])
+        weight = tf.where(unknown > 0, 1.0, tf.cast(share.batch_rows(), tf.float32))
+        share.output_weight = weight / shares.replicas()
+    return update(scaled, share.output_weight)
 
 
 def update_with_function(

@@ -35,6 +35,9 @@ def _for_this_replica(seed: Any) -> Any:
     settings = shares.replica_settings()
     if settings is None or not settings.like_one_device:
         return seed
+    share = shares.current()
+    if share is not None and share.step.repeated:  # All replicas have the same rows.
+        return seed
     index = tf.distribute.get_replica_context().replica_id_in_sync_group
     # Initial values and an optimizer's noise go into variables, whose copies must stay equal.
     initializing = tf.executing_eagerly() and tf.is_symbolic_tensor(index)

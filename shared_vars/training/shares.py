@@ -57,6 +57,7 @@ class Share:
     results: dict[int, Any] = dataclasses.field(default_factory=dict)
     moments: dict[int, Any] = dataclasses.field(default_factory=dict)
     corrected_ops: set[Any] = dataclasses.field(default_factory=set)
+    output_weight: Any = None
     keras_logs_next: bool = False
 
     @contextlib.contextmanager
@@ -91,10 +92,9 @@ class Share:
         return tf.compat.v1.get_default_graph() is self.graph
 
     def batch_rows(self) -> Any:
-        """How many rows all replicas have."""
+        """How many rows all replicas have. Call this in the step's own graph."""
         if self.total_rows is None:
-            with self.graph.as_default() if tf.inside_function() else contextlib.nullcontext():
-                self.total_rows = self.summed([tf.cast(self.rows, tf.float32)])[0]
+            self.summed([])
         return self.total_rows
 
     def summed(self, values: Sequence[Any], feeds_rows: bool = False) -> list[Any]:
@@ -153,6 +153,11 @@ def replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def on_several_workers() -> bool:
+    """Whether some replicas run in other processes."""
+    return len(tf.distribute.get_strategy().extended.worker_devices) < replicas()
+
+
 def replica_id() -> Any:
     """This replica's number, as a tensor."""
     return tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
@@ -160,12 +165,10 @@ def replica_id() -> Any:
 
 def in_control_flow() -> bool:
     """Whether a cond or loop is being traced. Replicas may part ways there, so none can wait."""
-    graph = tf.compat.v1.get_default_graph()
-    while tf.inside_function() and graph.building_function:
+    graph, share = tf.compat.v1.get_default_graph(), current()
+    while graph.building_function and (share is None or graph is not share.graph):
         if graph.is_control_flow_graph:
-            return graph is not getattr(getattr(_thread, "share", None), "graph", None)
-        if graph is getattr(getattr(_thread, "share", None), "graph", None):
-            break
+            return True
         graph = graph.outer_graph
     return False
 

@@ -15,7 +15,10 @@ import tensorflow as tf
 
 from shared_vars._tf import graph_ops
 from shared_vars.training import row_flow, shares
+from shared_vars.training.row_counts import RowCounts
 from shared_vars.training.row_flow import Kind
+
+_MEASURES = ("Shape", "Size")
 
 
 class Completion:
@@ -34,18 +37,17 @@ class Completion:
         self._share, self._targets = share, list(targets)
         self._traced = tf.inside_function() and (sources is not None or share.in_own_graph())
         self._ops: list[Any] = []
-        self._row_constants: dict[int, int] = {}
         self.doubtful: set[int] = set()
         if not self._traced:
             self.doubtful = {i for i, x in enumerate(targets) if id(x) not in share.wholes}
             return
         sources = [x for x in (sources or share.data) if isinstance(x, tf.Tensor)]
-        self._static_rows = next((x.shape[0] for x in sources if x.shape.rank), None)
         self.flow = row_flow.RowFlow(targets, sources, share.wholes)
+        self._counts = RowCounts(self.flow, sources)
         self._between = set(self.flow.ops)
         for position, target in enumerate(targets):
             ops = row_flow.ancestors([target], self._follows)
-            guesses = [self._find_row_constant(op) for op in ops if op.type in row_flow.DIVISIONS]
+            guesses = [self._counts.note_divisor(op) for op in ops if op.type in row_flow.DIVISIONS]
             if any(guesses) or any(map(self.flow.mixes_rows, ops)):
                 self.doubtful.add(position)
         self._ops = row_flow.ancestors(targets, self._follows)
@@ -79,30 +81,12 @@ class Completion:
         if kind is Kind.COUNT:  # A count that shapes the replica's rows must stay the replica's.
             return consumer is None or not self._makes_rows(consumer)
         if kind is Kind.ROWS:  # Keras's own layers are left as they ran.
-            measured = consumer is not None and consumer.type in ("Shape", "Size")
+            measured = consumer is not None and consumer.type in _MEASURES
             return not measured and not row_flow.is_inside(tensor.op, self._share.step.built_in)
         return True
 
     def _makes_rows(self, op: Any) -> bool:
         return any(self.flow.kind(x) is Kind.ROWS for x in op.outputs)
-
-    def _find_row_constant(self, division: Any) -> bool:
-        """Notes a divisor that is a static number of rows. True if it may be something else."""
-        numerator, divisor = division.inputs
-        if self.flow.kind(numerator) is not Kind.REDUCED or not self._static_rows:
-            return False
-        value = tf.get_static_value(divisor) if divisor.shape.rank == 0 else None
-        if value is None or self._share.step.repeated:
-            return False
-        ops = row_flow.ancestors([numerator], lambda _, x: self.flow.kind(x) is Kind.REDUCED)
-        shapes = [op.inputs[0].shape for op in ops if op.type in ("Sum", "L2Loss")]
-        if not shapes or value not in (self._static_rows, *(x.num_elements() for x in shapes)):
-            return False
-        self._row_constants[id(divisor)] = int(value)
-        if divisor.op.type != "Cast":  # A number in the source, or `x.shape[0]`.
-            return True
-        is_activity_penalty = division.type == "DivNoNan"
-        return not is_activity_penalty and any(value in x[1:].as_list() for x in shapes if x.rank)
 
     def _repeat(self) -> dict[int, Any]:
         """New tensors by the `id` of the old. Reductions that can share a collective do so."""
@@ -114,28 +98,30 @@ class Completion:
             depth.update({id(x): own + self._is_local(x) for x in op.outputs})
         feeds_rows = any(self._makes_rows(op) for own in rounds if own for op in rounds[own])
         new: dict[int, Any] = {}
-        waiting = {
-            key: ([tf.constant(float(value))], lambda total: total)
-            for key, value in self._row_constants.items()
-        }
         for own in sorted(rounds):
+            waiting, counts = {}, []
             for op in rounds[own]:
                 inputs = [self._input(op, x, new) for x in op.inputs]
                 changed = any(x is not y for x, y in zip(inputs, op.inputs))
                 outputs = graph_ops.repeat(op, inputs) if changed else op.outputs
                 for old, output in zip(op.outputs, outputs):
-                    if self._is_local(old):
+                    if op.type in _MEASURES:
+                        counts.append(old)
+                    elif self._is_local(old):
                         waiting[id(old)] = self._request(op, inputs, output)
                     elif changed:
                         new[id(old)] = output
-            new.update(zip(waiting, self._complete(list(waiting.values()), feeds_rows)))
-            waiting = {}
+            requests = list(waiting.values())
+            if requests or counts:
+                request = self._counts.request(counts)
+                *results, totals = self._complete([*requests, request], feeds_rows)
+                new.update({**dict(zip(waiting, results)), **totals})
         return new
 
     def _input(self, op: Any, tensor: Any, new: dict[int, Any]) -> Any:
         if self.flow.kind(tensor) is Kind.COUNT and self._makes_rows(op):
             return tensor
-        if id(tensor) in self._row_constants:
+        if id(tensor) in self._counts.constants:
             is_divisor = op.type in row_flow.DIVISIONS and not self._makes_rows(op)
             return tf.cast(new.get(id(tensor), tensor), tensor.dtype) if is_divisor else tensor
         return new.get(id(tensor), tensor)
@@ -143,7 +129,7 @@ class Completion:
     def _is_local(self, tensor: Any) -> bool:
         """Whether this is where a value of the replica's own must be combined with the others'."""
         op, kind = tensor.op, self.flow.kind(tensor)
-        if op.type in ("Shape", "Size") or self.flow.reduces_rows(op):
+        if op.type in _MEASURES or self.flow.reduces_rows(op):
             return True
         is_number = tensor.shape.rank == 0 and tensor.dtype.is_floating
         return kind is Kind.ROWS and is_number and (len(op.outputs) == 1 or self._is_used(tensor))
@@ -154,9 +140,7 @@ class Completion:
 
     def _request(self, op: Any, inputs: list[Any], local: Any) -> Any:
         """The values to sum over replicas, and a function from their sums to the result."""
-        if op.type == "Shape":
-            return [local[:1]], lambda rows: tf.concat([rows, local[1:]], 0)
-        if op.type != "Size" and not self.flow.reduces_rows(op):
+        if not self.flow.reduces_rows(op):
             return self._row_mean(local)
         if op.type in ("Max", "Min"):
             extreme = tf.reduce_max if op.type == "Max" else tf.reduce_min

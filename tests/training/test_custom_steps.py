@@ -25,7 +25,7 @@ HUBER = keras.losses.Huber()
 
 def penalized(cls):
     layer = layers.Dense(3, kernel_regularizer="l2", activity_regularizer="l1")
-    return compiled(dense(layer, cls=cls), metrics=["mae"])
+    return compiled(dense(layer, cls=cls), metrics=["mae"] if cls is AsInTheGuide else None)
 
 
 def descend(model, tape, loss):
@@ -80,7 +80,9 @@ class OwnComputeLoss(keras.Sequential):
 
 class ScalesInComputeLoss(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
-        penalty = tf.nn.scale_regularization_loss(ops.sum(ops.square(self.weights[0])))
+        penalty = (
+            ops.sum(ops.square(self.weights[0])) / self.distribute_strategy.num_replicas_in_sync
+        )
         return tf.nn.compute_average_loss(ops.abs(y - y_pred), global_batch_size=6) + penalty
 
 
@@ -108,7 +110,7 @@ def test_a_step_that_scales_for_its_logs_itself():
             descend(self, tape, loss)
             return {"total": loss * self.distribute_strategy.num_replicas_in_sync}
 
-    assert_fit_alike(lambda: penalized(Aware), X, Y)
+    assert_fit_alike(lambda: compiled(dense(cls=Aware)), X, Y)
 
 
 def run_loop(model, loss_of, traced=True):

@@ -1,0 +1,156 @@
+"""Layers that draw random numbers or keep state."""
+
+import copy
+import pickle
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+import shared_vars
+from tests.support import mirrored, per_replica
+from tests.training.twins import (
+    CLOSE,
+    assert_fit_alike,
+    compiled,
+    dense,
+    fit,
+    no_warnings,
+    rows,
+    twins,
+)
+
+pytestmark = no_warnings
+X, Y = rows(8, 4), rows(8, 1, seed=1)
+
+
+@pytest.mark.quick
+@pytest.mark.gpu_subset
+@pytest.mark.parametrize("traced", [True, False])
+def test_each_replica_draws_its_own_numbers(traced):
+    strategy = mirrored(2)
+    with strategy.scope():
+        generator = keras.random.SeedGenerator(1)
+        dropout, crop = layers.Dropout(0.5, seed=1), layers.RandomBrightness(0.5)
+        recurrent = layers.SimpleRNN(32, recurrent_dropout=0.5)
+        attention = layers.MultiHeadAttention(2, 2, dropout=0.5)
+        x = rows(1, 6, 4)
+        recurrent(x), attention(x, x)
+
+    def draw():
+        return [
+            keras.random.normal([4], seed=generator),
+            keras.random.normal([4]),
+            dropout(tf.ones([64]), training=True),
+            crop(tf.fill([2, 1, 1, 3], 128.0), training=True),
+            recurrent(x, training=True),
+            attention(x, x, training=True),
+        ]
+
+    step = tf.function(lambda: strategy.run(draw)) if traced else lambda: strategy.run(draw)
+    for draws in zip(step(), step()):
+        assert len({str(value) for both in draws for value in per_replica(strategy, both)}) == 4
+    assert per_replica(strategy, generator.state.value) == [[1, 2]] * 2
+
+
+def test_a_seeded_run_resumes_from_a_checkpoint_as_if_unbroken(tmp_path):
+    def make():
+        keras.utils.set_random_seed(0)
+        with mirrored(2).scope():
+            model = compiled(dense(layers.Dropout(0.5)))
+            model.optimizer.build(model.trainable_weights)
+        return model
+
+    unbroken, resumed = make(), make()
+    fit(unbroken, X[:6], Y[:6])
+    path = tf.train.Checkpoint(variables=unbroken.variables).save(tmp_path / "checkpoint")
+    tf.train.Checkpoint(variables=resumed.variables).restore(path).assert_consumed()
+    assert fit(resumed, X[:6], Y[:6])["loss"] == fit(unbroken, X[:6], Y[:6])["loss"]
+
+
+@pytest.mark.gpu_subset
+def test_local_batch_normalization_keeps_the_statistics_of_all_rows():
+    def make():
+        inputs = keras.Input((4,))
+        twice = layers.BatchNormalization(momentum=0.5)
+        return compiled(keras.Model(inputs, layers.Dense(1)(twice(inputs) + twice(2 * inputs))))
+
+    alone, many = twins(make)
+    for model in (alone, many):
+        assert np.isfinite(fit(model, X + 100, Y)["loss"]).all()
+    np.testing.assert_allclose(many.get_weights()[2:4], alone.get_weights()[2:4], **CLOSE)
+    assert shared_vars.check_replicas(many)
+
+
+def test_one_switch_synchronizes_a_loaded_model_that_still_saves_as_it_was(tmp_path):
+    model = keras.Sequential(
+        [
+            keras.Input((3,), dtype="int32"),
+            layers.Embedding(9, 3, mask_zero=True),
+            layers.BatchNormalization(),
+            layers.GlobalAveragePooling1D(),
+            keras.Sequential([layers.BatchNormalization(), layers.Dense(1)]),
+        ]
+    )
+    model.save(tmp_path / "model.keras")
+    tokens = np.array([[1, 2, 0], [3, 0, 0], [4, 5, 6], [7, 8, 0]] * 2 + [[2, 2, 1]], "int32")
+    _, many = assert_fit_alike(
+        lambda: compiled(keras.saving.load_model(tmp_path / "model.keras")),
+        tokens,
+        rows(9, 1),
+        strategy=mirrored(4, sync_batch_norm=True),
+    )
+    assert not many.layers[1].get_config()["synchronized"]
+    assert b"shared_vars" not in pickle.dumps(many)
+    np.testing.assert_allclose(copy.deepcopy(many)(tokens), many(tokens), **CLOSE)
+    many.export(str(tmp_path / "export"), verbose=False)
+    loaded = tf.saved_model.load(str(tmp_path / "export"))
+    np.testing.assert_allclose(loaded.serve(tokens), many(tokens), **CLOSE)
+
+
+def test_batch_normalization_under_a_cond_keeps_its_copies_equal():
+    class Sometimes(layers.Layer):
+        def build(self, shape):
+            self.norm = layers.BatchNormalization(momentum=0.5)
+            self.norm.build(shape)
+
+        def call(self, x, training=False):
+            return tf.cond(tf.size(x) > 0, lambda: self.norm(x, training=training), lambda: x)
+
+    alone, many = twins(lambda: compiled(keras.Sequential([keras.Input((4,)), Sometimes()])))
+    for model in (alone, many):
+        fit(model, X, X)
+    np.testing.assert_allclose(many.get_weights()[2], alone.get_weights()[2], **CLOSE)
+    assert shared_vars.check_replicas(many)
+
+
+def test_spectral_normalization():
+    assert_fit_alike(lambda: compiled(dense(layers.SpectralNormalization(layers.Dense(3)))), X, Y)
+
+
+def test_state_that_a_layer_assigns_from_its_rows_gets_one_warning():
+    class Running(layers.Layer):
+        def build(self, shape):
+            self.level = self.add_weight((), "zeros", trainable=False, name="level")
+            self.calls = self.add_weight((), "zeros", trainable=False, name="calls")
+
+        def call(self, x):
+            self.calls.assign_add(1.0)
+            self.level.assign(0.9 * self.level + 0.1 * ops.sum(x))
+            return x
+
+    with mirrored(2).scope():
+        model = compiled(dense(Running(name="running")))
+    with pytest.warns(UserWarning, match="'running' assigns its variable 'level'") as caught:
+        fit(model, X, Y)
+    assert sum("running" in str(x.message) for x in caught) == 1
+
+
+def test_a_stateful_layer_that_is_given_shares_gets_a_warning():
+    with mirrored(2).scope():
+        stateful = layers.SimpleRNN(1, stateful=True, name="memory")
+        model = compiled(keras.Sequential([keras.Input(batch_shape=(2, 3, 4)), stateful]))
+    with pytest.warns(UserWarning, match="stateful layer 'memory'"):
+        model.predict(rows(4, 3, 4), batch_size=4, verbose=0)

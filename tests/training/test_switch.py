@@ -1,0 +1,44 @@
+"""`like_one_device=False`, other strategies and tf_keras get TensorFlow's own numbers."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from tests.support import devices, mirrored
+from tests.training.twins import assert_fit_alike, compiled, dense, rows
+
+X, Y = rows(7, 4), rows(7, 1, seed=1)
+
+
+def stock():
+    # TensorFlow's strategies in one process would share collective keys.
+    return tf.distribute.MirroredStrategy(devices(2), tf.distribute.ReductionToOneDevice())
+
+
+def train(strategy, library):
+    library.utils.set_random_seed(0)
+    layers = library.layers
+    with strategy.scope():
+        first = layers.Dense(3, activity_regularizer="l2")
+        middle = [layers.BatchNormalization(), *([layers.Dropout(0.5)] if library is keras else [])]
+        model = library.Sequential([library.Input((4,)), first, *middle, layers.Dense(1)])
+        model.compile("sgd", "mse")
+    history = model.fit(X, Y, batch_size=4, shuffle=False, verbose=0).history
+    return history, [x.tolist() for x in model.get_weights()]
+
+
+def test_the_switch_gives_tensorflows_numbers_bit_for_bit():
+    assert train(mirrored(2, like_one_device=False), keras) == train(stock(), keras)
+
+
+def test_tf_keras_is_unchanged():
+    assert train(mirrored(2), tf_keras) == train(stock(), tf_keras)
+
+
+def test_batch_normalization_can_be_synchronized_without_the_other_corrections():
+    strategy = mirrored(2, like_one_device=False, sync_batch_norm=True)
+    _, many = assert_fit_alike(
+        lambda: compiled(dense(keras.layers.BatchNormalization())), X[:6], Y[:6], strategy=strategy
+    )
+    assert not np.allclose(many.layers[1].moving_mean.numpy(), 0)

@@ -1,0 +1,72 @@
+"""The `*_on_batch` methods, which hand every replica the whole batch."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from tests.training.twins import (
+    CLOSE,
+    assert_same_logs,
+    assert_same_weights,
+    compiled,
+    dense,
+    no_warnings,
+    rows,
+    twins,
+)
+
+pytestmark = no_warnings
+
+
+def summing(model, **options):
+    """A sum and a count would both show a row that was used twice."""
+    count = keras.metrics.TruePositives(name="count", thresholds=0.0)
+    return compiled(model, keras.losses.MeanSquaredError("sum"), metrics=[count], **options)
+
+
+def on_batch(model, x, y):
+    logs = model.train_on_batch(x, y, return_dict=True)
+    logs.update({f"test {k}": v for k, v in model.test_on_batch(x, y, return_dict=True).items()})
+    return {**logs, "outputs": model.predict_on_batch(x)}
+
+
+def assert_alike(make, *batches):
+    alone, many = twins(make)
+    for x, y in batches:
+        assert_same_logs(on_batch(many, x, y), on_batch(alone, x, y))
+    assert_same_weights(many, alone)
+
+
+@pytest.mark.gpu_subset
+@pytest.mark.parametrize("eager", [False, True])
+def test_each_row_counts_and_comes_back_once(eager):
+    batches = [(rows(count, 4), np.ones((count, 1), "float32")) for count in (6, 2, 7)]
+    assert_alike(lambda: summing(dense(), run_eagerly=eager), *batches)
+
+
+def test_a_stateful_model_gets_the_whole_batch_on_every_replica():
+    def make():
+        stateful = layers.SimpleRNN(1, stateful=True, dropout=0.5, seed=1)
+        return summing(keras.Sequential([keras.Input(batch_shape=(4, 3, 2)), stateful]))
+
+    assert_alike(make, *[(rows(4, 3, 2), np.ones((4, 1), "float32"))] * 2)
+
+
+def test_sparse_rows():
+    def make():
+        return summing(keras.Sequential([keras.Input((4,), sparse=True), layers.Dense(1)]))
+
+    x = tf.sparse.from_dense(np.maximum(rows(5, 4), 0))
+    assert_alike(make, (x, np.ones((5, 1), "float32")))
+
+
+def test_inputs_that_do_not_all_have_rows():
+    class Scaled(keras.Model):
+        def call(self, inputs):
+            return inputs[0] * inputs[1]
+
+    _, many = twins(Scaled)
+    x, scales = rows(5, 4), rows(4, seed=1)
+    np.testing.assert_allclose(many.predict_on_batch([x, scales]), x * scales, **CLOSE)

@@ -1,0 +1,48 @@
+"""Two workers with two replicas each."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+import shared_vars
+from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
+from tests.training.twins import assert_same_logs, rows
+
+X, Y = rows(15, 4), [rows(15, 1, seed=1), abs(rows(15, 1, seed=2))]
+
+
+def train(strategy, own_rows=slice(None)):
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        inputs = keras.Input((4,))
+        x = layers.Dense(3, activity_regularizer="l2")(inputs)
+        x = layers.BatchNormalization()(x)
+        model = keras.Model(inputs, [layers.Dense(1, "sigmoid", name=name)(x) for name in "ab"])
+        optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.5)
+        model.compile(optimizer, ["mse", keras.losses.Dice()], metrics=[["mae"], []])
+    logs = model.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0).history
+    for name, part in (("same batch", slice(5)), ("own batches", own_rows)):
+        logs[name] = model.train_on_batch(X[part], [y[part] for y in Y])
+    logs["outputs"] = model.predict_on_batch(X[:5])
+    logs["weights"] = np.concatenate([x.ravel() for x in model.get_weights()])
+    assert shared_vars.check_replicas(model)
+    return logs
+
+
+def on_worker(rank):
+    strategy = shared_vars.MultiWorkerMirroredStrategy(sync_batch_norm=True)
+    with strategy.scope():
+        dropout = layers.Dropout(0.5, seed=1)
+    masks = strategy.run(lambda: dropout(tf.ones([1, 64]), training=True))
+    logs = train(strategy, slice(9, None) if rank else slice(9))
+    return logs, strategy.gather(masks, axis=0).numpy()
+
+
+@pytest.mark.gpu_subset
+def test_two_workers_train_like_one_device(run_cluster):  # noqa: F811
+    expected = train(tf.distribute.get_strategy())
+    for logs, masks in run_cluster(on_worker, replicas=2):
+        assert_same_logs(logs, expected)
+        assert len(np.unique(masks, axis=0)) == 4
