@@ -8,12 +8,13 @@ import pytest
 import tensorflow as tf
 
 import shared_vars
+from tests.emulated_gpu import bytes_copied
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
 from tests.packing import training
 from tests.packing.test_like_one_device import NESTINGS, OPTIMIZERS
 from tests.packing.test_like_one_device import model as model_with_tables
 from tests.packing.training import Run, assert_close, plain
-from tests.support import DEVICE_COUNT, DEVICE_TYPE, devices, executed_nodes, mirrored
+from tests.support import DEVICE_COUNT, DEVICE_TYPE, EMULATED, devices, executed_nodes, mirrored
 
 
 def wide():
@@ -72,6 +73,23 @@ def test_each_large_variable_is_updated_once_by_one_kernel():
     updates = [node.device[-5:] for node in nodes if node.op == "ResourceApplyAdam"]
     assert sorted(updates) == sorted(devices() * 2)
     assert_close(ours.train(4).state(), alone.train(5).state(), 1e-4)
+
+
+@pytest.mark.gpu_subset
+@pytest.mark.skipif(not EMULATED, reason="the emulation counts the bytes")
+@pytest.mark.parametrize(("nest", "factor"), [(None, 1.05), (NESTINGS["cond"], 2.1)])
+def test_the_bytes_that_cross_devices_against_an_all_reduce(nest, factor):
+    def moved(pack):
+        run = Run(keras.optimizers.AdamW, plain, mirrored(DEVICE_COUNT, pack=pack), wide)
+        run.step = run.make_step(nest=nest)
+        run.train(1)
+        before = sum(bytes_copied())
+        run.train(1)
+        return sum(bytes_copied()) - before
+
+    ring = 2 * (DEVICE_COUNT - 1) * 267_272
+    assert ring <= moved(pack=False) <= 1.05 * ring
+    assert ring <= moved(pack=True) <= factor * ring
 
 
 @pytest.mark.gpu_subset
@@ -148,7 +166,7 @@ def test_other_options_for_an_optimizer_that_the_strategy_has_packed():
     ours, alone = (Run(OPTIMIZERS["AdamW"], plain, on) for on in (mirrored(), None))
     shared_vars.packed(ours.optimizer, bucket_bytes=64)
     assert_close(ours.train(2).state(), alone.train(2).state())
-    assert [bucket.nbytes for bucket in ours.optimizer.report().buckets] == [64, 40]
+    assert [bucket.nbytes for bucket in ours.optimizer.report().buckets] == [56]
 
 
 def test_calling_the_rule_directly():

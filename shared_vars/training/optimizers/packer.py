@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from shared_vars._tf import keras_optimizers, keras_variables
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.training.optimizers import rules, storage
+from shared_vars.training.optimizers import layout, rules, storage
 from shared_vars.training.optimizers.plan import Candidate, Options, Plan, make_plan
 from shared_vars.training.optimizers.slot_views import Window
 
@@ -61,7 +61,8 @@ class Packer:
             devices = tuple(copy.device for copy in strategy.experimental_local_results(value))
             kind = value.dtype, devices, keras_optimizers.decays(optimizer, variable)
             reason = rules.bucket_reason(optimizer, variable, slots)
-            candidates.append(Candidate(nbytes(value), kind, reason))
+            likeness = () if reason else layout.stacking_key(tuple(value.shape))
+            candidates.append(Candidate(nbytes(value), kind, reason, likeness))
         shared = self.owner_reason(optimizer, variables) is not None
         return make_plan(
             candidates, self.options, 0 if shared else len(strategy.extended.worker_devices)

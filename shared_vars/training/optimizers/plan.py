@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +35,13 @@ class Candidate:
         nbytes: The size of one copy.
         kind: Only variables of one kind share a bucket.
         reason: Why it must stay out of every bucket, if it must.
+        likeness: Variables that are equal in this take the fewest ops to join and to split.
     """
 
     nbytes: int
     kind: Hashable = None
     reason: str | None = None
+    likeness: Any = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +87,8 @@ def make_plan(candidates: Sequence[Candidate], options: Options, owners: int = 0
         else:
             kinds.setdefault(candidate.kind, []).append(index)
     for indices in kinds.values():
+        if owners:  # Every device splits each bucket that it receives.
+            indices.sort(key=lambda index: candidates[index].likeness)
         units += _fill({index: candidates[index].nbytes for index in indices}, options.bucket_bytes)
     units.sort(key=lambda unit: unit.members)
     return _deal(units, owners) if owners else tuple(units)
@@ -101,7 +106,7 @@ def _fill(sizes: dict[int, int], capacity: int) -> list[Unit]:
         room -= size
     return [
         Unit(
-            tuple(group),
+            tuple(sorted(group)),
             sum(map(sizes.__getitem__, group)),
             None if len(group) > 1 else "it would be alone in its bucket",
         )
