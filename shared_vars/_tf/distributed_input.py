@@ -18,17 +18,23 @@ Optional: Any = optional_ops._OptionalImpl
 PerReplica: Any = values.PerReplica
 
 
+def pipelines(distributed: Any) -> list[Any]:
+    """The datasets behind a distributed one of TensorFlow 2. Any other object has none."""
+    if type(distributed).__name__.endswith("V1"):
+        return []
+    if isinstance(distributed, input_lib.DistributedDataset):
+        return distributed._cloned_datasets
+    if isinstance(distributed, input_lib.DistributedDatasetsFromFunction):
+        return distributed._datasets
+    return []
+
+
 def shares_of(distributed: Any) -> Any:
     """The dataset that TensorFlow deals to this worker's replicas in turn, an element each.
 
     It is None unless one pipeline feeds all replicas in their own order.
     """
-    if isinstance(distributed, input_lib.DistributedDataset):
-        datasets = distributed._cloned_datasets
-    elif isinstance(distributed, input_lib.DistributedDatasetsFromFunction):
-        datasets = distributed._datasets
-    else:
-        return None
+    datasets = pipelines(distributed)
     return datasets[0] if len(datasets) == 1 and distributed._replica_order is None else None
 
 
@@ -57,11 +63,14 @@ def always_wraps(strategy: Any) -> bool:
 
 def empty_share(element_spec: Any) -> Any:
     """What a replica gets when the data has run out for it, but not for all others."""
+    return input_lib._dummy_tensor_fn(element_spec)
 
-    def empty(spec: Any) -> Any:
-        return None if spec.value_type is type(None) else input_lib._dummy_tensor_fn(spec)
 
-    return tf.nest.map_structure(empty, element_spec)
+def let_none_be_empty(element_spec: Any) -> None:
+    """Tells TensorFlow what an empty share holds where an element has None."""
+    for spec in tf.nest.flatten(element_spec):
+        if spec == tf.type_spec_from_value(None):
+            spec._create_empty_value = type(None)
 
 
 def next_tensors(iterator: Any) -> list[Any]:

@@ -76,6 +76,18 @@ def test_shares_padded_to_different_lengths():
     assert model.evaluate(strategy.distribute_datasets_from_function(shares), verbose=0) == 16
 
 
+@pytest.mark.skipif(
+    not hasattr(keras.Model, "_autoconvert_optionals"), reason="this Keras takes no None as data"
+)
+def test_an_optional_input_that_is_none():
+    with mirrored().scope():
+        model = Summed(lambda x: x["given"] if x["optional"] is None else x["optional"])
+        model.compile("sgd", "mae", metrics=["mae"])
+    x = {"given": ROWS, "optional": None}
+    for data in [(x, np.zeros(5)), (((x, np.zeros(5)) for _ in range(2)),)]:
+        assert model.evaluate(*data, verbose=0)[1] == pytest.approx(ROWS.sum(1).mean())
+
+
 def test_a_generator_loses_no_batch():
     batches = ((np.full((2, 4), step, "float32"), np.zeros((2, 1))) for step in range(12))
     with mirrored().scope():

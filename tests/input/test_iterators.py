@@ -99,6 +99,14 @@ def test_an_empty_share_of_a_composite_keeps_its_width(strategy, rows):
         assert tf.reduce_all(x.values[0].values == rows().values)
 
 
+def test_an_empty_share_keeps_none(strategy):
+    data = strategy.distribute_datasets_from_function(
+        lambda _: tf.data.Dataset.from_tensor_slices(([7], None)).batch(1)
+    )
+    x, absent = next(iter(data))
+    assert (per_replica(strategy, x), absent.values) == ([[7], []], (None, None))
+
+
 def test_a_replica_may_not_fetch(strategy):
     iterator = iter(counting(strategy))
     with pytest.raises(ValueError, match="replica_fn"):

@@ -60,6 +60,12 @@ def test_endless_data_goes_on_from_epoch_to_epoch(model):
     assert logs["mae"] == [1.5, 5.5]
 
 
+def test_none_for_the_weights():
+    model = summing()
+    data = tf.data.Dataset.from_tensor_slices((X, 0 * SUMS, None)).batch(5)
+    assert model.evaluate(data, verbose=0)[1] == pytest.approx(SUMS.mean())
+
+
 def test_an_error_in_the_data_reaches_the_user(model):
     def failing():
         yield from (Batches()[0] for _ in range(3))
@@ -89,7 +95,8 @@ def test_a_step_is_dispatched_once_for_each_shape(model, monkeypatch):
         "bind_with_defaults",
         lambda *args, **kwargs: seen.append(None) or stock(*args, **kwargs),
     )
-    dispatches(8)
+    for _ in range(2):  # The first call traces, and the second finds that trace.
+        dispatches(8)
     assert dispatches(8) == dispatches(40) > 0
 
 

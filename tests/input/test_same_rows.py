@@ -27,7 +27,7 @@ BATCHES = {
     "dropped": lambda rows, size: rows.batch(size, drop_remainder=True),
     "short in the middle": lambda rows, size: rows.batch(size).repeat(2),
     "unknown length": lambda rows, size: rows.batch(size).filter(lambda *_: True),
-    "unknown size": lambda rows, size: rows.batch(size).concatenate(rows.batch(size + 1)),
+    "unknown size": lambda rows, size: rows.batch(size).concatenate(rows.batch(2 * size)),
     "shuffled": lambda rows, size: rows.shuffle(8, seed=1).batch(size),
     "endless": lambda rows, size: rows.repeat().batch(size),
 }
@@ -93,6 +93,9 @@ def strategies():
 def test_like_tensorflow(
     strategies, kind, batching, rows, size, replicas, from_function, to_device, read
 ):
+    if kind == "sparse":  # TensorFlow's iterator fails on a sparse share of no rows.
+        rows, size = rows * replicas, size * replicas
+
     def dataset(_=None):
         return BATCHES[batching](tf.data.Dataset.range(rows).map(ROWS[kind]), size)
 

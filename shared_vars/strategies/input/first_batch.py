@@ -51,8 +51,6 @@ def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: An
 
 
 def _stand_in(value: Any) -> Any:
-    if isinstance(value, tf.experimental.Optional):
-        return None  # This is how Keras sends None through a dataset.
     if isinstance(value, tf.Tensor) and value.shape[:1] == [0]:
         # A worker's first share can be empty, and some layers cannot infer shapes from no rows.
         return tf.zeros([1, *value.shape[1:]], value.dtype)

@@ -18,20 +18,20 @@ from shared_vars._tf import (
     functions,
     keras_steps,
     keras_trainer,
-    runtime,
 )
 from shared_vars._tf.classes import added, mix_in
 from shared_vars.strategies.input import empty_shares, first_batch, readers, step_arguments
 
-_MOST_SHAPES = 1024
-
 
 def specialized(distributed: Any) -> Any:
     """Puts the overrides on a distributed dataset, unless it is for a TF1 graph."""
-    if tf.compat.v1.executing_eagerly_outside_functions():
+    pipelines = distributed_input.pipelines(distributed)
+    if pipelines and tf.compat.v1.executing_eagerly_outside_functions():
         mix_in(distributed, _Dataset)
-        if hasattr(distributed, "_cloned_datasets"):  # These are the ones that were rebatched.
-            distributed._cloned_datasets = [*map(empty_shares.mended, distributed._cloned_datasets)]
+        for at, shares in enumerate(pipelines):
+            distributed_input.let_none_be_empty(shares.element_spec)
+            if hasattr(distributed, "_cloned_datasets"):  # Only rebatching makes shares of no rows.
+                pipelines[at] = empty_shares.mended(shares)
     return distributed
 
 
@@ -46,7 +46,7 @@ class _Dataset(Iterable[Any]):
         if caller is not None and caller.peeks:
             return first_batch.peek(self._strategy, caller, self, _Dataset._iterate_on_host)
         if caller is not None:
-            _dispatch_quickly(caller.model)
+            _specialize_steps(caller.model)
         return self._iterate()
 
     @added
@@ -130,7 +130,7 @@ class _EagerIterator(Iterator[Any]):
 
     @functools.cached_property
     def shared_vars_argument(self: Any) -> Any:
-        """What `step_arguments.flatten` gives for this iterator."""
+        """This iterator's type and tensors, as `step_arguments` needs them on each step."""
         return self._type_spec, tf.nest.flatten(self, expand_composites=True)
 
     @added
@@ -210,31 +210,32 @@ class _Present(distributed_input.Optional):
         return self._packed.element_spec
 
 
-def _dispatch_quickly(model: Any) -> None:
+def _specialize_steps(model: Any) -> None:
     for made in (model.train_function, model.test_function, model.predict_function):
         steps = keras_steps.steps_of(made) if callable(made) else None
         for step in (steps.on_batch, steps.on_iterator, steps.on_list) if steps else ():
             if type(step) is tf.__internal__.function.Function:
                 mix_in(step, _KerasStep)
+                step._chosen = step_arguments.ChosenTraces()
+                if steps and step is steps.on_iterator and model.steps_per_execution == 1:
+                    step._on_batch = steps.on_batch
 
 
 class _KerasStep:
-    """For a tf.function that Keras calls on each step. It remembers which trace suits a batch."""
+    """For a tf.function that Keras calls on each step."""
+
+    _chosen: step_arguments.ChosenTraces
+    _on_batch: Any = None
 
     @autograph.unconverted
     @functions.filter_traceback
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        traces = self.experimental_get_tracing_count()
-        usual = traces and len(args) == 1 and not kwargs and not self._run_functions_eagerly
-        quick = usual and runtime.runs_at_once() and not functions.is_profiling()
-        flat = step_arguments.flatten(*args) if quick else None
-        if flat is None:
-            return super().__call__(*args, **kwargs)  # type: ignore[misc]
-        chosen = vars(self).setdefault("shared_vars_chosen", {})
-        key = (flat[0], self._function_cache, traces, functions.calling_context())
-        concrete = chosen.get(key)
-        if concrete is None:
-            if len(chosen) == _MOST_SHAPES:
-                chosen.clear()
-            concrete = chosen[key] = functions.trace_for(self, args)
-        return concrete._call_flat(list(flat[1]), concrete.captured_inputs)
+        if len(args) == 1 and not kwargs and not self._run_functions_eagerly:
+            if self._on_batch and isinstance(args[0], _EagerIterator) and tf.executing_eagerly():
+                # Older releases of Keras fetch inside the step. At the end of the data, the ops
+                # that need no batch would still run, and count a step that never was.
+                return _Present(self._on_batch(args[0].get_next()))
+            concrete, tensors = self._chosen.lookup(self, self._function_cache, args[0])
+            if concrete is not None:
+                return concrete._call_flat(tensors, concrete.captured_inputs)
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]

@@ -54,6 +54,8 @@ class Reader:
             tensors = distributed_input.next_tensors(iterator)
             if self._shared:
                 tensors = [distributed_input.moved(tensor, device) for tensor in tensors]
+            if self._dense:
+                return tensors
             return tf.nest.flatten(distributed_input.decoded(self._spec, tensors))
 
     def _empty(self, device: str) -> list[Any]:
