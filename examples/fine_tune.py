@@ -22,7 +22,7 @@ import huggingface_hub
 import keras
 import numpy as np
 import tensorflow as tf
-from absl import app, flags
+from absl import app, flags, logging
 
 import shared_vars
 
@@ -132,6 +132,7 @@ def prepare() -> Job:
 
 
 def main(_: list[str]) -> None:
+    logging.set_verbosity(logging.WARNING)  # The download logs each request.
     sides = {"shared_vars": True, "TensorFlow": False} if _COMPARE.value else {"shared_vars": True}
     try:
         job = prepare()

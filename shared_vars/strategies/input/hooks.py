@@ -41,7 +41,7 @@ class _Dataset(Iterable[Any]):
     @autograph.unconverted
     def __iter__(self: Any) -> Any:
         if not tf.executing_eagerly():
-            return super().__iter__()  # type: ignore[misc]
+            return super().__iter__()
         caller = keras_trainer.caller()
         if caller is not None and caller.peeks:
             return first_batch.peek(self._strategy, caller, self, _Dataset._iterate_on_host)
@@ -55,7 +55,7 @@ class _Dataset(Iterable[Any]):
         options = self._options or tf.distribute.InputOptions()
         per_worker = tf.distribute.InputReplicationMode.PER_WORKER
         if shares is None or options.experimental_replication_mode != per_worker:
-            return super().__iter__()  # type: ignore[misc]
+            return super().__iter__()
 
         (host,) = self._input_workers.worker_devices
         devices = self._input_workers.compute_devices_for_worker(0)
@@ -64,7 +64,7 @@ class _Dataset(Iterable[Any]):
         if {tf.DeviceSpec.from_string(device).device_type for device in devices} == {"CPU"}:
             with tf.device(host):
                 source = iter(self._prefetched(options.experimental_per_replica_buffer_size))
-            iterator = distributed_input.Iterator(
+            iterator: Any = distributed_input.Iterator(
                 self._input_workers,
                 [readers.HostShares(source, devices)],
                 self._strategy,
@@ -77,7 +77,7 @@ class _Dataset(Iterable[Any]):
             sources = [source] * len(devices)
         else:
             # TensorFlow's pipelines copy the next share to each device while a step runs.
-            iterator = super().__iter__()  # type: ignore[misc]
+            iterator = super().__iter__()
             sources = iterator._iterators[0]._iterator._device_iterators
         mix_in(iterator, _EagerIterator)
         wrap = distributed_input.always_wraps(self._strategy)

@@ -60,7 +60,7 @@ def _flatten(argument: Any) -> tuple[Hashable, list[Any]] | None:
     return (structure, types), leaves
 
 
-def _structure(value: Any, leaves: list[Any]) -> Hashable:
+def _structure(value: Any, leaves: list[Any]) -> Any:
     kind = type(value)
     if kind is distributed_input.PerReplica:
         leaves.extend(value.values)
