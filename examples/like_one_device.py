@@ -17,7 +17,7 @@ from absl import app, flags
 
 import shared_vars
 
-_EPOCHS = flags.DEFINE_integer("epochs", 15, "Passes over the data.", lower_bound=1)
+_EPOCHS = flags.DEFINE_integer("epochs", 12, "Passes over the data.", lower_bound=1)
 _PLOT = flags.DEFINE_string("plot", None, "Where to save a plot of the loss. Needs matplotlib.")
 
 BATCH_SIZE = 32

@@ -90,7 +90,7 @@ def can_be_dealt(data: Any) -> bool:
     return all(x.rank and x[:1].is_compatible_with(shapes[0][:1]) for x in shapes)
 
 
-def place_among_holders(data: Any) -> tuple[Any, Any]:
+def place_among_holders(data: Any, predicting: bool) -> tuple[Any, Any]:
     """This replica's position among those that were handed the same batch, and their number.
 
     Workers may all pass one batch, or each a batch of its own. A fingerprint tells which.
@@ -102,8 +102,13 @@ def place_among_holders(data: Any) -> tuple[Any, Any]:
     prints = tf.concat([tf.fingerprint(tf.reshape(x, [1, -1])) for x in parts], 0)
     table = shares.all_sum(shares.in_own_slot(tf.cast(prints, tf.float32)))
     local = len(tf.distribute.get_strategy().extended.worker_devices)
-    holders = tf.where(tf.reduce_all(tf.equal(table, table[0])), replicas, local)
-    return index % holders, holders
+    same = tf.reduce_all(tf.equal(table, table[0]))
+    if not predicting:
+        return tf.where(same, index, index % local), tf.where(same, replicas, local)
+    # Keras joins the outputs of each worker's first replica, then those of each second, and so on.
+    # So a worker's own batch stays in one piece only if its first replica takes all of it.
+    position = index % local * (replicas // local) + index // local
+    return tf.where(same, position, index % local), tf.where(same, replicas, 1)
 
 
 def own_rows(data: Any, index: Any, replicas: Any) -> Any:

@@ -160,7 +160,8 @@ class Step:
             given = iter(dynamic)
             rows = [next(given) if tf.is_tensor(x) else x for x in totals]
             if self._whole and not self.repeated:
-                data = batches.own_rows(data, *batches.place_among_holders(data))
+                place = batches.place_among_holders(data, self._name == "predict_step")
+                data = batches.own_rows(data, *place)
             elif self._partly_static:
                 data = batches.without_static_rows(data)
             counted = batches.counted(data)
@@ -198,7 +199,7 @@ class Step:
             for state, value in zip(states, before):
                 state.assign(tf.where(first, state, value))
             if self._name == "predict_step" and batches.can_be_dealt(results):
-                results = batches.own_rows(results, shares.replica_id(), shares.replicas())
+                results = batches.own_rows(results, *batches.place_among_holders(results, True))
         return results
 
     def _may_take_plain_mean(self) -> bool:

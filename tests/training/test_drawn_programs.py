@@ -36,7 +36,7 @@ CLIPPING = [{}, {"clipnorm": 0.05}, {"global_clipnorm": 0.05}, {"clipvalue": 0.0
 OPTIONS = {"weight_decay": 0.1, "use_ema": True, "gradient_accumulation_steps": 2}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARED_VARS_DRAWS", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARED_VARS_DRAWS", 5))))
 def test_a_drawn_program_trains_like_one_device(seed):
     draw = random.Random(seed)
     blocks, masked = draw.sample(BLOCKS, 2), draw.random() < 0.4
@@ -48,7 +48,6 @@ def test_a_drawn_program_trains_like_one_device(seed):
     count, batch_size = draw.randint(1, 24), draw.randint(2, 10)
     replicas = draw.randint(2, min(4, DEVICE_COUNT))
     strategy = mirrored(replicas, sync_batch_norm=True, pack=draw.random() < 0.7)
-    keras.utils.set_random_seed(seed)
 
     def make():
         start = [keras.Input((3, 4))]

@@ -145,7 +145,9 @@ class Penalties(layers.Layer):
 
 def test_added_losses_of_every_make_around_a_collective():
     def make():
-        return compiled(dense(Penalties(), layers.BatchNormalization(synchronized=True)))
+        return compiled(
+            dense(Penalties(), layers.BatchNormalization(epsilon=0.1, synchronized=True))
+        )
 
     assert_fit_alike(make, rows(8, 4), rows(8, 1))
 

@@ -26,6 +26,7 @@ def train(strategy, own_rows=slice(None)):
     for name, part in (("same batch", slice(5)), ("own batches", own_rows)):
         logs[name] = model.train_on_batch(X[part], [y[part] for y in Y])
     logs["outputs"] = model.predict_on_batch(X[:5])
+    logs["own outputs"] = model.predict_on_batch(X[own_rows])
     logs["weights"] = np.concatenate([x.ravel() for x in model.get_weights()])
     assert shared_vars.check_replicas(model)
     return logs

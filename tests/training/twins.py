@@ -28,6 +28,7 @@ def compiled(model, loss="mse", **options):
 
 def twins(make, strategy=None):
     """The model that `make` returns, alone and mirrored, with the same weights."""
+    keras.utils.set_random_seed(0)
     alone = make()
     with (strategy or mirrored(3)).scope():
         many = make()
