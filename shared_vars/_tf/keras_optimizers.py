@@ -182,7 +182,8 @@ def with_each_copy(optimizer: Any, jobs: Sequence[tuple[Any, Callable[[], None]]
             call = autograph.unconverted(lambda _, job=job: job())
             strategy.extended.update(backing(variable), call, group=False)
 
-    tf.__internal__.distribute.interim.maybe_merge_call(across_replicas, strategy_of(optimizer))
+    if jobs:
+        tf.__internal__.distribute.interim.maybe_merge_call(across_replicas, strategy_of(optimizer))
 
 
 class Entry(NamedTuple):

@@ -73,7 +73,7 @@ class _OwnedStep:
         deliveries = reduction.deliveries(self.optimizer, self.packer, self.parts, sums)
         values = []
         for delivery in deliveries:
-            with distribute.as_device(self.strategy, delivery.store.unit.owner):
+            with distribute.as_device(self.strategy, delivery.store.unit.owner or 0):
                 values.append(delivery.read())
         for device in devices:
             with distribute.as_device(self.strategy, device):

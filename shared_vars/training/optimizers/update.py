@@ -25,7 +25,8 @@ class Update:
     """One step for some stores, given the gradient of each of their parts.
 
     Attributes:
-        buckets: The buckets that must be loaded before `run` and passed on after it.
+        buckets: The buckets that must be loaded before `run` and passed on after it. One that
+            has no owner, and that only the rule uses, sees to that itself.
     """
 
     def __init__(
@@ -39,12 +40,11 @@ class Update:
         self._parts, self._gradients = list(parts), list(gradients)
         self._fused = FusedAdam(optimizer)
         self._global_norm: tf.Tensor | None = None
-        in_step = {part.store for part in parts}
-        self.buckets = [
-            store
-            for store in stores
-            if store.unit.is_bucket and (store in in_step or optimizer.use_ema)
-        ]
+        self._latest: dict[str, tf.Tensor] = {}  # By device, the bucket that was updated last.
+        used = {part.store for part in parts if not _only_for_the_rule(part)}
+        # Keras uses averages and accumulators outside the rule.
+        everything = optimizer.use_ema or optimizer.gradient_accumulation_steps
+        self.buckets = [s for s in stores if s.unit.is_bucket and (everything or s in used)]
 
         units = {store: self._entry_of_unit(store) for store in stores}
         self._entries = [
@@ -164,6 +164,20 @@ class Update:
         if not self._parts:
             return
         part, entry = self._by_key[keras_optimizers.key(self._optimizer, variable)]
+        if not part.joined or part.store in self.buckets:
+            self._decay_and_apply(rule, part, entry, gradient, variable, rate)
+            return
+        # Taking one bucket at a time keeps only that one's copies and temporaries in memory.
+        earlier = [self._latest[variable.device]] if variable.device in self._latest else []
+        with tf.control_dependencies([gradient, *earlier]):
+            part.store.load()
+            self._decay_and_apply(rule, part, entry, gradient, variable, rate)
+            part.store.unload()
+            self._latest[variable.device] = variable.read_value()
+
+    def _decay_and_apply(
+        self, rule: Any, part: Part, entry: Entry, gradient: Any, variable: Any, rate: Any
+    ) -> None:
         store, kept = part.store, []
         alone = store.unit.is_bucket and not part.joined
         if alone:
@@ -186,6 +200,12 @@ class Update:
         present = store.mask(part.indices) if kept else None
         for vector, before in kept:
             vector.assign(tf.where(present, tf.convert_to_tensor(vector), before))
+
+
+def _only_for_the_rule(part: Part) -> bool:
+    members = part.store.variables.values()
+    unconstrained = all(member.constraint is None for member in members)
+    return part.joined and part.store.unit.owner is None and unconstrained
 
 
 def _constrain(store: Store, indices: set[int], variable: Any) -> Any:
