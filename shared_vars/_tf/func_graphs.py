@@ -19,13 +19,10 @@ container_of = distribute_utils.value_container
 
 
 def is_picking_own_part(frame: Any) -> bool:
-    """Whether code asks for a replica's index only to pick a launcher or a variable's copy."""
+    """Whether it is `tf.distribute` that asks for a replica's index, to pick a variable's copy."""
     if frame.f_code is values_util.get_current_replica_id_as_int.__code__:
         frame = frame.f_back
-    if frame.f_globals["__name__"].startswith("tensorflow.python.distribute."):
-        return True
-    names = (caller.f_code.co_name for caller, _ in traceback.walk_stack(frame))
-    return any(name.endswith("index_of_own_parts") for name in names)  # AutoGraph adds a prefix.
+    return frame.f_globals["__name__"].startswith("tensorflow.python.distribute.")
 
 
 def caller_frame() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -32,21 +33,20 @@ class Function:
         """The function, and then those that it calls."""
         return [function.definition for function in (self._function, *self._function.children)]
 
-    def replace(self, definitions: Sequence[FunctionDef]) -> None:
-        """From now on the last of these is called. Each may call those before it."""
-        runtime, traced = context.context(), self._function
-        callees = list(traced.children)
-        for definition in definitions:
-            runtime.add_function_def(definition)
-            self._function = atomic_function.AtomicFunction(
-                definition.signature.name,
-                runtime,
-                traced.function_type,
-                list(callees),
-                traced.call_options,
-                self._graph,
-            )
-            callees.append(self._function)
+    def run_as(self, definition: FunctionDef) -> Function:
+        """The same function with another body, which may call this one or what this one calls."""
+        runtime, former = context.context(), self._function
+        runtime.add_function_def(definition)
+        other = copy.copy(self)
+        other._function = atomic_function.AtomicFunction(
+            definition.signature.name,
+            runtime,
+            former.function_type,
+            [former, *former.children],
+            former.call_options,
+            self._graph,
+        )
+        return other
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         caller = tf.compat.v1.get_default_graph()

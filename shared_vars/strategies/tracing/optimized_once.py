@@ -7,6 +7,8 @@ without one, an op that fails in it is reported as no more than "RecvAsync is ca
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from shared_vars._tf import grappler
@@ -20,28 +22,35 @@ _bytes_left = 256 << 20
 _BYTES_PER_KERNEL = 1024
 
 
-def apply(function: Function, ops: int, cpus: int) -> None:
-    """Optimizes a function that so many CPUs will call, if that pays."""
+def for_each(devices: Sequence[str], function: Function, ops: int) -> list[Function]:
+    """What each device is to call: the function as it is, or optimized if that pays."""
     global _bytes_left
-    if ops * cpus < FEWEST_OPS or _bytes_left <= 0:
-        return
+    # A GPU's layouts and fusions depend on the real device, so Grappler must see each copy.
+    on_cpus = tf.DeviceSpec.from_string(devices[0]).device_type == "CPU"
+    if not on_cpus or ops * len(devices) < FEWEST_OPS or _bytes_left <= 0:
+        return [function] * len(devices)
     traced, *callees = function.definitions()
     traced.signature.name += "_optimized"
     traced.attr["_noinline"].b = True
     optimized = grappler.optimized_for_cpu(traced, callees)
-    _bytes_left -= cpus * (optimized.ByteSize() + _BYTES_PER_KERNEL * len(optimized.node_def))
+    kernels = optimized.ByteSize() + _BYTES_PER_KERNEL * len(optimized.node_def)
+    _bytes_left -= len(devices) * kernels
 
     config = grappler.usual_config()
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     partitioned = NodeDef(name="call", op="StatefulPartitionedCall")
     partitioned.attr["config_proto"].s = config.SerializeToString()
     placed = _caller(optimized, "_placed", partitioned)
+    function = function.run_as(optimized).run_as(placed)
+    return [function.run_as(_scoped(placed, at, device)) for at, device in enumerate(devices)]
 
-    here = NodeDef(name="this_device", op="Const")
+
+def _scoped(callee: FunctionDef, index: int, device: str) -> FunctionDef:
+    here = NodeDef(name="target", op="Const", device=device)
     here.attr["dtype"].type = tf.string.as_datatype_enum
-    here.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(""))
-    remote = NodeDef(name="call", op="RemoteCall", input=["this_device:output:0"])
-    function.replace([optimized, placed, _caller(placed, "_scoped", remote, here)])
+    here.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(device))
+    remote = NodeDef(name="call", op="RemoteCall", input=["target:output:0"], device=device)
+    return _caller(callee, f"_{index}", remote, here)
 
 
 def _caller(callee: FunctionDef, suffix: str, call: NodeDef, *others: NodeDef) -> FunctionDef:

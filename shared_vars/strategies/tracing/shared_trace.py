@@ -54,10 +54,9 @@ class SharedTrace:
         op_checks.check_shared_resources([x for a, x in pairs if id(a) not in self._copies])
 
         read_only = [at for at, x in enumerate(graph.inputs) if op_checks.is_only_read(x)]
-        self._function = Function(graph, read_only)
-        # A GPU's layouts and fusions depend on the real device, so Grappler must see each copy.
-        if devices[0].device_type == "CPU":
-            optimized_once.apply(self._function, size, len(devices))
+        self._functions = optimized_once.for_each(
+            strategy.extended.worker_devices, Function(graph, read_only), size
+        )
         self._updates = [deferred.update for deferred in self._deferred]
 
     def call(self, index: int) -> Any:
@@ -69,7 +68,7 @@ class SharedTrace:
             if copies is not None:
                 func_graphs.watch(copies[index])
             inputs.append(capture if copies is None else copies[index].handle)
-        outputs = iter(self._function(inputs))
+        outputs = iter(self._functions[index](inputs))
         result, handed_over = tf.nest.map_structure(
             lambda leaf: self._rebuilt(leaf, outputs), self._results
         )
