@@ -40,10 +40,21 @@ def ordering_tokens(extended: Any) -> list[Any]:
     return [each._ordering_token for each in distribute.collective_ops(extended)._launchers]
 
 
+class _Graph(func_graph.FuncGraph):
+    """Keeps the caller's constant integers constant, since static shapes follow from them."""
+
+    def _capture_helper(self, tensor: Any, name: str) -> Any:
+        value = tf.get_static_value(tensor) if tensor.dtype.is_integer else None
+        if value is None:
+            return super()._capture_helper(tensor, name)
+        with self.as_default(), self.control_dependencies(None):
+            return tf.constant(value, tensor.dtype)
+
+
 def trace(name: str, body: Callable[[], Sequence[Any]]) -> Any:
     """The FuncGraph of `body`, whose inputs are all captures. It inherits no device."""
     with tf.compat.v1.get_default_graph().device(None):
-        return func_graph.func_graph_from_py_func(name, body, (), {})
+        return func_graph.func_graph_from_py_func(name, body, (), {}, func_graph=_Graph(name))
 
 
 def forget_first_traces(error: BaseException) -> None:

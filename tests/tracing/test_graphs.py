@@ -162,6 +162,17 @@ def test_arguments_that_python_can_read(value, reason):
     assert reason in latest(strategy).reason
 
 
+def test_the_callers_constants_still_give_static_shapes():
+    strategy = mirrored(REPLICAS)
+
+    def step(x, times):
+        return x * tf.tile(x, times).shape[0]
+
+    run = tf.function(lambda x: strategy.run(step, (x, tf.constant([2, 1]))))
+    assert per_replica(strategy, run(shares(strategy)))[0] == [[4, 8], [12, 16]]
+    assert latest(strategy).shared
+
+
 def test_composite_arguments_and_results(either_size):
     strategy = mirrored(REPLICAS)
     with strategy.scope():

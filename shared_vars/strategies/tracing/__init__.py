@@ -48,7 +48,7 @@ def run(
         likes = [arguments.first_like(index) for index in range(replicas)]
         if len(set(likes)) == replicas:
             raise CannotShare("no two replicas have arguments of the same shapes")
-        guard = python_checks.check(fn, arguments.common, keras_step)
+        guard = python_checks.check(fn, arguments.examples(), keras_step)
     except CannotShare as refusal:
         history.append(TracedRun(name, replicas, replicas, str(refusal)))
         likes = []

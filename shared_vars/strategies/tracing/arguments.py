@@ -14,9 +14,6 @@ from shared_vars.strategies.tracing.refusal import CannotShare
 class Arguments:
     """The arguments of one `run`.
 
-    Attributes:
-        common: The leaves that every replica gets as they are.
-
     Raises:
         CannotShare: The replicas get values that cannot be a function's inputs.
     """
@@ -24,12 +21,16 @@ class Arguments:
     def __init__(self, args: Any, kwargs: Any, replicas: int) -> None:
         self._structure = args, kwargs
         self._leaves = tf.nest.flatten(self._structure)
-        self.common = [leaf for leaf in self._leaves if not _differs(leaf)]
+        self._common = [leaf for leaf in self._leaves if not _differs(leaf)]
         differing = [leaf for leaf in self._leaves if _differs(leaf)]
         self._parts = [distribute.select(index, differing) for index in range(replicas)]
         for part in tf.nest.flatten(self._parts):
             _check(part)
         self._specs = [tf.nest.map_structure(_spec, parts) for parts in self._parts]
+
+    def examples(self) -> list[Any]:
+        """The leaves that the first replica gets."""
+        return [*self._common, *self._parts[0]]
 
     def first_like(self, index: int) -> int:
         """The first replica whose arguments have the same types and shapes as this one's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import sysconfig
@@ -49,6 +50,7 @@ def is_trusted(module: str, name: str = "") -> bool:
     return pure and name not in _IMPURE_FUNCTIONS
 
 
+@functools.cache
 def is_users(module: str) -> bool:
     """Whether a module's code is to be read, being neither trusted nor known to have effects."""
     if is_trusted(module) or package(module) in ("numpy", "tf_keras", "absl"):

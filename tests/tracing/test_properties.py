@@ -1,0 +1,96 @@
+"""Random steps, some of which depend on the replica, compute the same with and without sharing."""
+
+import itertools
+
+import numpy as np
+import tensorflow as tf
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.tracing.programs import ON_READ, compare
+
+context = tf.distribute.get_replica_context
+
+
+def weighted():
+    weight = tf.Variable(2.0)
+    return lambda x: x * weight
+
+
+def accumulated():
+    total = tf.Variable(0.0, **ON_READ)
+    return lambda x: x + total.assign_add(tf.reduce_sum(x))
+
+
+def summed():
+    return lambda x: x - context().all_reduce("SUM", tf.reduce_sum(x))
+
+
+def branching():
+    return lambda x: tf.cond(tf.reduce_sum(x) > 30, lambda: -x, lambda: x + 1)
+
+
+def by_rows():
+    return lambda x: x + x.shape[0]
+
+
+def numbered():
+    return lambda x: x + tf.cast(context().replica_id_in_sync_group, tf.float32)
+
+
+def last_only():
+    def stage(x):
+        last = context().num_replicas_in_sync - 1
+        return x * 3 if tf.get_static_value(context().replica_id_in_sync_group) == last else x
+
+    return stage
+
+
+def counted():
+    count = itertools.count()
+    return lambda x: x + next(count)
+
+
+def drawn():
+    return lambda x: x + np.random.randint(100)
+
+
+def remembering():
+    seen = []
+    return lambda x: seen.append(x) or x + len(seen)
+
+
+def merged():
+    def first(strategy, value):
+        return tf.reduce_sum(strategy.experimental_local_results(value)[0])
+
+    return lambda x: x + context().merge_call(first, (x,))
+
+
+SYMMETRIC = [weighted, accumulated, summed, branching, by_rows]
+DEPENDENT = [numbered, last_only, counted, drawn, remembering, merged]
+
+
+@settings(max_examples=20)
+@given(
+    symmetric=st.lists(st.sampled_from(SYMMETRIC), min_size=1, max_size=3),
+    dependent=st.none() | st.sampled_from(DEPENDENT),
+    position=st.integers(0, 3),
+    rows=st.sampled_from([(2, 2), (2, 2, 2), (2, 2, 1), (1, 0, 0)]),
+)
+@example(symmetric=SYMMETRIC, dependent=None, position=0, rows=(2, 2, 1))
+def test_sharing_changes_nothing(symmetric, dependent, position, rows):
+    makers = [*symmetric[:position], *filter(None, [dependent]), *symmetric[position:]]
+
+    def make(strategy):
+        stages = [maker() for maker in makers]
+
+        def step(x):
+            for stage in stages:
+                x = stage(x)
+            return x
+
+        return step
+
+    run = compare(make, rows=rows, autograph=False)
+    assert run.traces == (len(rows) if dependent else len(set(rows)))
