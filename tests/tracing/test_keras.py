@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from benchmarks import models
 from shared_vars.strategies import tracing
-from tests.support import mirrored
+from tests.support import mirrored, needs_xla
 from tests.tracing.programs import REPLICAS, latest, shares
 
 X = np.linspace(-1, 1, 48, dtype="float32").reshape(12, 4)
@@ -121,6 +121,30 @@ def test_other_steps_that_are_shared(options):
 )
 def test_users_code_that_needs_each_replica(options, reason):
     assert reason in compare(**options)[-1].reason
+
+
+@needs_xla
+@pytest.mark.filterwarnings("ignore:`jit_compile=True` is not supported")
+def test_jit_compile_compiles_each_replicas_gradients():
+    def fit(jit_compile):
+        keras.utils.set_random_seed(0)
+        strategy = mirrored(2)
+        with strategy.scope():
+            layers = keras.layers
+            model = keras.Sequential(
+                [keras.Input((2,)), layers.Embedding(9, 2), layers.Flatten(), layers.Dense(1)]
+            )
+            model.compile("adam", "mse", jit_compile=jit_compile)
+        # The last batch leaves one replica without rows.
+        model.fit(np.arange(10).reshape(5, 2) % 9, Y[:5], batch_size=4, shuffle=False, verbose=0)
+        tf.random.set_seed(None)
+        return np.concatenate([x.ravel() for x in model.get_weights()]), tracing.report(strategy)
+
+    (plain, _), (compiled, report) = fit("auto"), fit(True)
+    if any(run.reason == "it is in a function that XLA compiles" for run in report.runs):
+        pytest.skip("this Keras compiles the whole step")
+    np.testing.assert_allclose(compiled, plain, atol=1e-6)
+    assert report.runs[0].compiled
 
 
 def test_unbuilt_layers_are_built_by_each_replicas_own_trace():

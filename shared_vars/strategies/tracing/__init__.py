@@ -12,7 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, collective_internals, distribute, func_graphs
+from shared_vars._tf import (
+    autograph,
+    collective_internals,
+    distribute,
+    func_graphs,
+    keras_compiling,
+)
 from shared_vars.strategies.settings import settings_of
 from shared_vars.strategies.tracing import python_checks
 from shared_vars.strategies.tracing.arguments import Arguments
@@ -56,6 +62,7 @@ def run(
         return each_replica(fn, args, kwargs)
 
     step = autograph.converted(fn)
+    xla = keras_step is not None and keras_compiling.was_denied_xla(keras_step[0])
     traces: dict[int, SharedTrace] = {}
 
     @autograph.unconverted
@@ -64,9 +71,13 @@ def run(
         if index == 0:  # The replicas' threads take turns, in order.
             try:
                 with guard:
-                    made = {x: SharedTrace(strategy, step, arguments, x) for x in sorted({*likes})}
+                    made = {
+                        x: SharedTrace(strategy, step, arguments, x, xla=xla)
+                        for x in sorted({*likes})
+                    }
                 traces.update(made)
-                history.append(TracedRun(name, replicas, len(traces)))
+                compiled = all(trace.compiled for trace in made.values())
+                history.append(TracedRun(name, replicas, len(traces), compiled=compiled))
             except CannotShare as refusal:
                 func_graphs.forget_first_traces(refusal)
                 history.append(TracedRun(name, replicas, replicas, str(refusal)))

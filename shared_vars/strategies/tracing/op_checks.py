@@ -19,8 +19,9 @@ _HARMLESS = (
 _TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
 
 
-def check_ops(graph: Any) -> int:
-    """Raises CannotShare for an op that cannot be copied. Returns the number of ops."""
+def check_ops(graph: Any, strategy: Any) -> list[Any]:
+    """Raises CannotShare for an op that cannot be copied. Returns the ops at every depth."""
+    several_workers = len(strategy.extended.worker_devices) < strategy.num_replicas_in_sync
     if graph.deferred_external_captures or graph.function_captures.control:
         raise CannotShare("it depends on a value or an op that is chosen for each call")
     ops = list(func_graphs.operations(graph))
@@ -31,11 +32,24 @@ def check_ops(graph: Any) -> int:
             raise CannotShare(f"it places {op.type} on {op.device}")
         if not func_graphs.is_stateful(op):
             continue
+        # Another worker may be unable to share, and its `merge_call` packs reductions otherwise.
+        if several_workers and op.type.startswith("Collective"):
+            raise CannotShare("its collectives must match those of the other workers")
         if _is_seeded(op):
             raise CannotShare(f"its {op.type} is seeded, and each replica needs its own seed")
         if not op.type.startswith(_HARMLESS) and all(x.dtype != tf.resource for x in op.inputs):
             raise CannotShare(f"its {op.type} has an effect that the replicas take turns at")
-    return len(ops)
+    return ops
+
+
+def suit_xla(ops: Sequence[Any]) -> bool:
+    """False if there are collectives, strings or tables, which XLA does not take on every device."""
+    computed = (op for op in ops if op.type not in ("Const", "Identity", "Placeholder"))
+    return not any(
+        op.type.startswith(("Collective", "LookupTable"))
+        or (op.type != "Assert" and any(x.dtype == tf.string for x in (*op.inputs, *op.outputs)))
+        for op in computed
+    )
 
 
 def _is_seeded(op: Any) -> bool:

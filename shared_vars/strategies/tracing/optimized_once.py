@@ -45,6 +45,16 @@ def for_each(devices: Sequence[str], function: Function, ops: int) -> list[Funct
     return [function.run_as(_scoped(placed, at, device)) for at, device in enumerate(devices)]
 
 
+def compiled(function: Function) -> Function:
+    """The function as XLA compiles it, for whichever device calls it."""
+    traced = function.definitions()[0]
+    traced.signature.name += "_compiled"
+    traced.attr["_XlaMustCompile"].b = traced.attr["_noinline"].b = True
+    call = NodeDef(name="call", op="StatefulPartitionedCall")
+    call.attr["_XlaMustCompile"].b = True
+    return function.run_as(traced).run_as(_caller(traced, "_call", call))
+
+
 def _scoped(callee: FunctionDef, index: int, device: str) -> FunctionDef:
     here = NodeDef(name="target", op="Const", device=device)
     here.attr["dtype"].type = tf.string.as_datatype_enum

@@ -24,13 +24,14 @@ class SharedTrace:
         fn: The step.
         arguments: Its arguments.
         like: The replica whose arguments give the trace its shapes.
+        xla: Whether to compile the trace, if it suits XLA. `compiled` then says so.
 
     Raises:
         CannotShare: The trace would not be right for every replica.
     """
 
     def __init__(
-        self, strategy: Any, fn: Callable[..., Any], arguments: Arguments, like: int
+        self, strategy: Any, fn: Callable[..., Any], arguments: Arguments, like: int, *, xla: bool
     ) -> None:
         self._strategy, self._arguments = strategy, arguments
         devices = [tf.DeviceSpec.from_string(x) for x in strategy.extended.worker_devices]
@@ -49,14 +50,19 @@ class SharedTrace:
         graph.inputs = [*self._inputs, *captured]
         self._copies = self._copies_of_captures()
         pairs = list(zip(self._captures, captured))
-        size = op_checks.check_ops(graph)
+        ops = op_checks.check_ops(graph, strategy)
         op_checks.check_deferred(self._deferred, pairs, self._ops)
-        op_checks.check_shared_resources([x for a, x in pairs if id(a) not in self._copies])
+        common = [inner for outer, inner in pairs if id(outer) not in self._copies]
+        op_checks.check_shared_resources(common)
 
         read_only = [at for at, x in enumerate(graph.inputs) if op_checks.is_only_read(x)]
-        self._functions = optimized_once.for_each(
-            strategy.extended.worker_devices, Function(graph, read_only), size
-        )
+        function, names = Function(graph, read_only), strategy.extended.worker_devices
+        # XLA takes only the variables of its own device.
+        self.compiled = xla and op_checks.suit_xla(ops) and not any(map(_is_resource, common))
+        if self.compiled:
+            self._functions = [optimized_once.compiled(function)] * len(names)
+        else:
+            self._functions = optimized_once.for_each(names, function, len(ops))
         self._updates = [deferred.update for deferred in self._deferred]
 
     def call(self, index: int) -> Any:
@@ -126,6 +132,10 @@ class SharedTrace:
                     raise CannotShare(f"it uses one particular copy of {variable.name}")
                 copies[id(handle)] = values
         return copies
+
+
+def _is_resource(tensor: Any) -> bool:
+    return tensor.dtype == tf.resource
 
 
 def _parts(leaf: Any) -> list[Any]:

@@ -17,12 +17,14 @@ class TracedRun:
         replicas: The number of replicas in this process.
         traces: How many traces of the step they use.
         reason: Why each has a trace of its own, or None if they share.
+        compiled: Whether XLA compiles the shared trace.
     """
 
     step: str
     replicas: int
     traces: int
     reason: str | None = None
+    compiled: bool = False
 
     @property
     def shared(self) -> bool:
@@ -42,7 +44,12 @@ class TracingReport(Printable):
         if not self.runs:
             return "No step has been traced."
         rows = [
-            (x.step, x.replicas, x.traces, "yes" if x.shared else f"no: {x.reason}")
+            (
+                x.step,
+                x.replicas,
+                x.traces,
+                f"no: {x.reason}" if x.reason else "yes" + x.compiled * ", with XLA",
+            )
             for x in self.runs
         ]
         return table(("step", "replicas", "traces", "shared"), rows)
