@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api
 from tensorflow.python.distribute import distribute_utils, values_util
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, func_graph
 from tensorflow.python.ops import resource_variable_ops
@@ -28,6 +30,17 @@ def is_picking_own_part(frame: Any) -> bool:
 def caller_frame() -> Any:
     """The frame that called the caller of this function."""
     return sys._getframe(2)
+
+
+def without_autograph(fn: Any) -> Any:
+    """The callable inside the wrappers that `run` and AutoGraph put around it."""
+    while isinstance(fn, types.FunctionType) and fn.__globals__ is vars(api):
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
+        inner = cells.get("func") or cells.get("f")
+        if inner is None:
+            break
+        fn = inner.cell_contents
+    return fn
 
 
 def variable_of(handle: Any) -> Any:

@@ -221,7 +221,7 @@ def one_copy_by_closure(strategy):
     variable = tf.Variable(0.0, **ON_READ)
     last = variable.values[-1]
     last.assign(5.0)
-    return lambda x: x + last
+    return lambda x: x + last, lambda: len(variable.values)
 
 
 @refused("uses .values")

@@ -79,7 +79,7 @@ def test_plain_python_is_traced_once(make):
 
 def test_prints_come_once_for_each_replica(capsys):
     strategy = mirrored(REPLICAS)
-    tf.function(lambda: strategy.run(lambda: print("traced")))()
+    tf.function(lambda: strategy.run(print, ("traced",)), autograph=False)()
     assert capsys.readouterr().out.count("traced") == REPLICAS
 
 

@@ -43,7 +43,7 @@ def check_ops(graph: Any, strategy: Any) -> list[Any]:
 
 
 def suit_xla(ops: Sequence[Any]) -> bool:
-    """False if there are collectives, strings or tables, which XLA does not take on every device."""
+    """False if there are collectives, strings or tables, which XLA may refuse."""
     computed = (op for op in ops if op.type not in ("Const", "Identity", "Placeholder"))
     return not any(
         op.type.startswith(("Collective", "LookupTable"))

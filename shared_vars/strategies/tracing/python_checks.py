@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shared_vars._tf import func_graphs
-from shared_vars.strategies.tracing import libraries, reachable
+from shared_vars.strategies.tracing import code_checks, libraries, reachable
 from shared_vars.strategies.tracing.refusal import CannotShare
 
 # Keras's code that takes a seed from `random` when it is given none. Other steps leave `random`
@@ -18,7 +18,16 @@ _SEEDED_IN_PYTHON = ("keras.src.initializers", "keras.src.layers", "keras.src.ra
 
 def name_of(fn: Any) -> str:
     """A step's name in the report."""
-    return getattr(fn, "__name__", type(fn).__name__)
+    step = _users_step(fn)
+    return getattr(step, "__name__", type(step).__name__)
+
+
+def _users_step(fn: Any) -> Any:
+    """What the user gave to `run`. Our wrapper for Keras holds it as the `code` of its step."""
+    if libraries.module_of(fn).startswith("shared_vars.training"):
+        held = (x for cell in fn.__closure__ or () for x in code_checks.contents(cell))
+        fn = next((x.code for x in held if hasattr(x, "code")), fn)
+    return func_graphs.without_autograph(fn)
 
 
 def check(
@@ -26,7 +35,7 @@ def check(
 ) -> contextlib.AbstractContextManager[None]:
     """Raises CannotShare, or returns the scope in which to make the shared traces."""
     search = reachable.Search()
-    search.run([fn, *arguments, *([getattr(*keras_step)] if keras_step else ())])
+    search.run([fn, _users_step(fn), *arguments, *([getattr(*keras_step)] if keras_step else ())])
     trains = keras_step[1] == "train_step" if keras_step else reachable.TRAINING & search.names
     # A trace that was dropped in the middle of `build` would leave its object half built.
     for layer in search.instances_of("Layer"):

@@ -135,6 +135,7 @@ class Search:
             self._name(attributes)
         elif libraries.is_trusted(module, fn.__name__):
             self._name(TRAINING & {fn.__name__} if exposed else set())
+            self._add([vars(fn).get("__wrapped__")], exposed=exposed)
             cells = map(code_checks.contents, fn.__closure__ or ())
             self._add([*(x for cell in cells for x in cell), *vars(fn).values()], exposed=False)
         elif exposed or libraries.package(module) == "tf_keras":
