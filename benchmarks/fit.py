@@ -122,6 +122,17 @@ def _backend(name: str) -> Iterator[None]:
 _side: dict[str, Any] = {}
 
 
+class _StockWorkers(tf.distribute.MultiWorkerMirroredStrategy):
+    """TensorFlow's strategy, with the least that lets Keras 3's `fit` run on it at all.
+
+    Keras reduces a whole nested batch at once, and its scalar logs along an axis.
+    """
+
+    def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
+        stock = super().reduce
+        return tf.nest.map_structure(lambda leaf: stock(reduce_op, leaf, None), value)
+
+
 def _start(side: str, cluster: list[str], index: int) -> None:
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={REPLICAS}" * (side == JAX)
     import keras
@@ -132,13 +143,14 @@ def _start(side: str, cluster: list[str], index: int) -> None:
         assert len(devices) == REPLICAS
         keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
     elif side != ALONE:
-        library = shared_vars if side == OURS else tf.distribute
         if len(cluster) == 1:
+            library = shared_vars if side == OURS else tf.distribute
             _side["scope"] = library.MirroredStrategy(shared_vars.split_cpu(REPLICAS)).scope
         else:
             task = {"type": "worker", "index": index}
             os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": cluster}, "task": task})
-            _side["scope"] = library.MultiWorkerMirroredStrategy().scope
+            strategy = shared_vars.MultiWorkerMirroredStrategy if side == OURS else _StockWorkers
+            _side["scope"] = strategy().scope
 
 
 def _peak_over_import() -> float:
@@ -170,5 +182,7 @@ def _model(name: str, batch_size: int) -> Any:
 def _data(model: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
     random = np.random.default_rng(0)
     if model == "encoder":
-        return random.integers(30522, size=(rows, 16), dtype="int32"), random.integers(2, size=rows)
-    return random.random((rows, 784), "float32"), random.integers(10, size=rows)
+        x, classes = random.integers(30522, size=(rows, 16), dtype="int32"), 2
+    else:
+        x, classes = random.random((rows, 784), "float32"), 10
+    return x, random.integers(classes, size=rows)
