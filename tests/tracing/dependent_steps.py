@@ -191,7 +191,7 @@ def custom_gradient(strategy):
     return lambda x: scaled(x)
 
 
-@refused("numpy.random")
+@refused("RandomState")
 def method_of_an_enum(strategy):
     class Noise(enum.Enum):
         UNIFORM = 1

@@ -265,5 +265,5 @@ def test_report():
     report = tracing.report(strategy)
     assert [run["shared"] for run in json.loads(json.dumps(report.as_dict()))["runs"]] == [1, 0]
     assert report.runs[0].step == "<lambda>"
-    assert "no: it uses a numpy.random" in str(report)
+    assert "RandomState" in str(report)
     assert outcome(lambda strategy: tf.identity, False)[1].reason == "trace_once is off"
