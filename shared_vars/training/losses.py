@@ -161,7 +161,9 @@ def _loss(share: Share, loss: Any, y_true: Any, y_pred: Any, weights: Any) -> An
         values, has_rows = autograph.converted(loss.call)(y_true, y_pred), False
     else:
         values, has_rows = result
-        has_rows |= mask is not None or (weights is not None and convert(weights).shape.rank != 0)
+        by_row = mask is not None or (weights is not None and convert(weights).shape.rank != 0)
+        if by_row and not has_rows:  # A whole value meets this replica's own weights.
+            values, has_rows = share.spread(values), True
     own_mask = keras_training.get_keras_mask(values)
     if own_mask is not None:
         mask = own_mask if mask is None else mask & own_mask

@@ -118,6 +118,10 @@ class Share:
             self.total_rows = tf.stop_gradient(sums.pop())
         return sums
 
+    def spread(self, whole: Any) -> Any:
+        """`whole` itself, for use with this replica's rows. Its gradient is averaged."""
+        return whole if self.step.repeated else all_sum(whole) / replicas()
+
     def gathered(self, value: Any) -> Any:
         """All shares' rows in order, padded with zeros to the longest of each other axis."""
         value = tf.convert_to_tensor(value)
