@@ -139,3 +139,19 @@ def test_central_storage_clips_the_whole_gradient():
 
     central = Central(["CPU:0", "CPU:1"], "CPU:0")
     assert_like_one_device(OPTIMIZERS["clipnorm"], central, model=training.make_model)
+
+
+def test_float8_layers_keep_the_largest_magnitudes_of_all_replicas(monkeypatch):
+    """Their "gradients" are no sums. Their trace must also get by without Grappler."""
+    monkeypatch.setattr("shared_vars.strategies.tracing.optimized_once.FEWEST_OPS", 0)
+
+    def largest_input(on):
+        with training.strategy(on).scope():
+            model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+            model.layers[0].quantize("float8")
+            model.compile("sgd", "mse", jit_compile=False)
+        model.fit(training.X, training.Y, verbose=0)
+        assert shared_vars.check_replicas(model)
+        return model.layers[0].inputs_amax_history.numpy()[0]
+
+    assert largest_input(strategy(2, True)) == largest_input(None) == np.abs(training.X).max()

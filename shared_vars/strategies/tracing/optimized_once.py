@@ -8,6 +8,7 @@ without one, an op that fails in it is reported as no more than "RecvAsync is ca
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -22,12 +23,15 @@ _bytes_left = 256 << 20
 _BYTES_PER_KERNEL = 1024
 
 
-def for_each(devices: Sequence[str], function: Function, ops: int) -> list[Function]:
+def for_each(devices: Sequence[str], function: Function, ops: Sequence[Any]) -> list[Function]:
     """What each device is to call: the function as it is, or optimized if that pays."""
     global _bytes_left
     # A GPU's layouts and fusions depend on the real device, so Grappler must see each copy.
     on_cpus = tf.DeviceSpec.from_string(devices[0]).device_type == "CPU"
-    if not on_cpus or ops * len(devices) < FEWEST_OPS or _bytes_left <= 0:
+    if not on_cpus or len(ops) * len(devices) < FEWEST_OPS or _bytes_left <= 0:
+        return [function] * len(devices)
+    # Grappler fails on these types. The runtime then does without it, but its Python API raises.
+    if any(x.dtype.name.startswith(("float8", "float4")) for op in ops for x in op.outputs):
         return [function] * len(devices)
     traced, *callees = function.definitions()
     traced.signature.name += "_optimized"

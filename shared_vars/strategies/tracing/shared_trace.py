@@ -62,7 +62,7 @@ class SharedTrace:
         if self.compiled:
             self._functions = [optimized_once.compiled(function)] * len(names)
         else:
-            self._functions = optimized_once.for_each(names, function, len(ops))
+            self._functions = optimized_once.for_each(names, function, ops)
         self._updates = [deferred.update for deferred in self._deferred]
 
     def call(self, index: int) -> Any:
