@@ -14,7 +14,7 @@ import multiprocessing
 import os
 import socket
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -103,7 +103,13 @@ def _processes(sides: list[str], workers: int = 1) -> Iterator[dict[str, list[An
                     pool = ProcessPoolExecutor(1, context, _start, (side, cluster, index))
                     stack.enter_context(pool).submit(int)  # The first task starts the process.
                 processes[side].append(pool)
-        yield processes
+        try:
+            yield processes
+        finally:
+            # A worker waits for its peers as it exits, so all of them must be told at once.
+            pools = [pool for side in sides for pool in processes[side]]
+            with ThreadPoolExecutor(len(pools)) as threads:
+                list(threads.map(ProcessPoolExecutor.shutdown, pools))
 
 
 @contextlib.contextmanager
