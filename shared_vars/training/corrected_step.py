@@ -42,7 +42,8 @@ class Step:
     def __init__(self, strategy: Any, fn: Any, args: Any, kwargs: Any, keras_step: Any) -> None:
         self._strategy, self._fn, self._args, self._kwargs = strategy, fn, args, kwargs
         self._keras_step = keras_step if len(args) == 1 and not kwargs else None
-        self.model, self._name = self._keras_step or (None, None)
+        self.model: Any = self._keras_step and self._keras_step[0]
+        self._name: Any = self._keras_step and self._keras_step[1]
         self.code = fn if self.model is None else getattr(self.model, self._name)
         self.layers: list[Any] = []
         self.layer_names: set[str] = set()

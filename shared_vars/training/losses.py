@@ -36,7 +36,7 @@ def corrected(loss: Any) -> Iterator[None]:
     """
     with _lock:
         if id(loss) not in _users:
-            loss.__class__ = _subclass(type(loss))
+            loss.__class__ = _subclass(loss.__class__)
         _users[id(loss)] = _users.get(id(loss), 0) + 1
     try:
         yield
