@@ -44,7 +44,7 @@ class Step:
         self._keras_step = keras_step if len(args) == 1 and not kwargs else None
         self.model: Any = self._keras_step and self._keras_step[0]
         self._name: Any = self._keras_step and self._keras_step[1]
-        self.code = fn if self.model is None else getattr(self.model, self._name)
+        self.code = fn if self.model is None else getattr(self.model, str(self._name))
         self.layers: list[Any] = []
         self.layer_names: set[str] = set()
         self.built_in: set[str] = set()

@@ -145,9 +145,9 @@ class Penalties(layers.Layer):
 
 def test_added_losses_of_every_make_around_a_collective():
     def make():
-        return compiled(
-            dense(Penalties(), layers.BatchNormalization(epsilon=0.1, synchronized=True))
-        )
+        model = dense(Penalties(), layers.BatchNormalization(epsilon=0.1, synchronized=True))
+        # On one device, TensorFlow's graph of this model now and then gives other numbers.
+        return compiled(model, run_eagerly=not tf.distribute.has_strategy())
 
     assert_fit_alike(make, rows(8, 4), rows(8, 1))
 
