@@ -10,7 +10,7 @@ environment() {
   shift 2
   stamp=$dir/installed-$({ echo "$PWD $*"; cat pyproject.toml; } | cksum | cut -d' ' -f1)
   [ -e "$stamp" ] && return
-  echo "Setting up $dir. TensorFlow is a large download; this happens once." >&2
+  echo "Setting up $dir. This happens once, and can take minutes." >&2
   [ -x "$dir/bin/pip" ] || "$python" -m venv "$dir" || return
   if command -v uv >/dev/null; then
     uv pip install --quiet --compile-bytecode --python "$dir/bin/python" "$@" || return
