@@ -135,11 +135,16 @@ def test_it_sees_through_mixed_precision():
     assert finding.differences == {f"{DEVICE_TYPE}:1": 2**-40}
 
 
-def compiled(middle, optimizer=keras.optimizers.SGD, **options):
-    with mirrored().scope():
+def compiled(middle, optimizer=keras.optimizers.SGD, like_one_device=True, **options):
+    with mirrored(like_one_device=like_one_device).scope():
         model = keras.Sequential([keras.Input((3,)), middle(), keras.layers.Dense(1)], name="net")
         model.compile(optimizer(), "mse", metrics=["mae"], **options)
     return model
+
+
+def drifting(**options):
+    """Without the corrections, each replica keeps batch statistics of its own."""
+    return compiled(keras.layers.BatchNormalization, like_one_device=False, **options)
 
 
 def fit(model, *callbacks):
@@ -196,7 +201,7 @@ def test_the_callback_lets_a_sound_model_train():
     [(None, 1, "epoch 1"), (3, 1, "batch 3 of epoch 1"), (3, 2, "batch [34] of epoch 1")],
 )
 def test_the_callback_raises_at_the_first_check(every, per_execution, moment):
-    model = compiled(keras.layers.BatchNormalization, steps_per_execution=per_execution)
+    model = drifting(steps_per_execution=per_execution)
     with pytest.raises(
         RuntimeError, match=f"(?s)After {moment}, 2 of .*moving_mean +{DEVICE_TYPE}:1"
     ):
@@ -205,7 +210,7 @@ def test_the_callback_raises_at_the_first_check(every, per_execution, moment):
 
 @pytest.mark.parametrize(("action", "steps", "count"), [("stop", 5, 1), ("warn", 16, 4)])
 def test_the_callback_can_stop_or_warn(action, steps, count):
-    model = compiled(keras.layers.BatchNormalization)
+    model = drifting()
     with pytest.warns(RuntimeWarning, match="moving_mean") as caught:
         fit(model, CheckReplicas(5, action=action))
     assert sum("moving_mean" in str(warning.message) for warning in caught) == count
@@ -213,7 +218,7 @@ def test_the_callback_can_stop_or_warn(action, steps, count):
 
 
 def test_the_callback_passes_on_what_to_forgive():
-    model = compiled(keras.layers.BatchNormalization)
+    model = drifting()
     ignoring = CheckReplicas(ignore=iter(model.layers[0].non_trainable_weights))
     assert fit(model, ignoring, CheckReplicas(tolerance=100)) == [0, 1]
     assert len(ignoring.report.skipped) >= 2

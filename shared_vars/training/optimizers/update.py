@@ -133,7 +133,7 @@ class Update:
             if some and store.unit.is_bucket:
                 found.setdefault(store, (entry.variable, set()))[1].update(some)
         for store, (variable, indices) in found.items():
-            variable.constraint = functools.partial(_constrain, store, indices)
+            variable.constraint = _MemberConstraints(store, indices)
 
     @autograph.unconverted
     def _clip(self, clip: Any, gradients: Sequence[Any]) -> list[Any]:
@@ -208,14 +208,20 @@ def _only_for_the_rule(part: Part) -> bool:
     return part.joined and part.store.unit.owner is None and unconstrained
 
 
-def _constrain(store: Store, indices: set[int], variable: Any) -> Any:
-    """A Keras constraint that applies some members' own to their parts of a bucket."""
-    vector = backing(store.target)
-    pieces = store.layout.split(tf.convert_to_tensor(vector))
-    for at, (index, member) in enumerate(store.variables.items()):
-        if index in indices:
-            pieces[at] = member.constraint(pieces[at])
-    if backing(variable) is vector:
-        return store.layout.join(pieces)
-    vector.assign(store.layout.join(pieces))
-    return variable  # A member that is alone in this step. The bucket will overwrite it.
+class _MemberConstraints(keras.constraints.Constraint):
+    """Applies some members' own constraints to their parts of a bucket."""
+
+    def __init__(self, store: Store, indices: set[int]) -> None:
+        self._store, self._indices = store, indices
+
+    def __call__(self, variable: Any) -> Any:
+        store = self._store
+        vector = backing(store.target)
+        pieces = store.layout.split(tf.convert_to_tensor(vector))
+        for at, (index, member) in enumerate(store.variables.items()):
+            if index in self._indices:
+                pieces[at] = member.constraint(pieces[at])
+        if backing(variable) is vector:
+            return store.layout.join(pieces)
+        vector.assign(store.layout.join(pieces))
+        return variable  # A member that is alone in this step. The bucket will overwrite it.
