@@ -14,6 +14,7 @@ from benchmarks import harness
 SUITES = (
     "fit",
     "start_up",
+    "xla",
     "corrections",
     "functions",
     "strategy",
