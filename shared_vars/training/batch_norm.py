@@ -40,14 +40,15 @@ def moments(layer: Any, former: Any, inputs: Any, mask: Any = None) -> Any:
             share.moments[id(layer)] = _Record(layer)
             return table[1:]
     # A nested function is traced once for many steps, so nothing can be left to the step's end.
-    return _combined(tf.stack(table))
+    return _combined(_from_all_replicas(tf.stack(table)))
 
 
-def settle(share: Share) -> None:
-    """Overwrites what each replica's own rows did to the moving statistics, in one collective."""
+def set_aside(share: Share) -> Any:
+    """What `settle` needs of this replica: a table of its moments, and the former statistics."""
     records = list(share.moments.values())
+    share.step.normalizations = [(record.layer, len(record.calls) or 1) for record in records]
     if not records:
-        return
+        return ()
     for record in records:
         if record.before is None:  # The moments are out of reach, so the copies are averaged.
             mean, variance = record.layer.moving_mean, record.layer.moving_variance
@@ -55,19 +56,39 @@ def settle(share: Share) -> None:
             record.calls = [(rows, tf.identity(mean), tf.identity(variance))]
     calls = [call for record in records for call in record.calls]
     dtype = tf.float64 if any(call[1].dtype == tf.float64 for call in calls) else tf.float32
-    table = tf.stack([tf.concat([tf.cast(x, dtype) for x in row], 0) for row in zip(*calls)])
-    sizes = [call[1].shape[0] for call in calls]
-    wholes = zip(*(tf.split(x, sizes) for x in _combined(tf.stop_gradient(table))))
-    for record in records:
-        variables = record.layer.moving_mean, record.layer.moving_variance
-        momentum = record.layer.momentum
-        moving = record.before
-        for _ in record.calls:
+    table = tf.reshape(
+        tf.concat([tf.cast(x, dtype) for row in zip(*calls) for x in row], 0), [3, -1]
+    )
+    return tf.stop_gradient(table), [record.before for record in records]
+
+
+def settle_in_replica(share: Share) -> None:
+    """Overwrites what each replica's own rows did to the moving statistics, in one collective."""
+    aside = set_aside(share)
+    if aside:
+        _update(share.step.normalizations, _from_all_replicas(aside[0]), aside[1])
+
+
+def settle_beside(strategy: Any, normalizations: list[tuple[Any, int]], aside: Any) -> None:
+    """The same for one worker after its step, from what `set_aside` gave. This costs far less."""
+    if aside:
+        tables, befores = zip(*strategy.experimental_local_results(aside))
+        with tf.device(strategy.extended.worker_devices[0]):
+            _update(normalizations, tf.stack(tables), befores[0])
+
+
+def _update(normalizations: list[tuple[Any, int]], tables: Any, befores: list[Any]) -> None:
+    """Applies the moments of all rows to each layer, once for each of its calls."""
+    sizes = [layer.moving_mean.shape[0] for layer, calls in normalizations for _ in range(calls)]
+    wholes = zip(*(tf.split(x, sizes) for x in _combined(tables)))
+    for (layer, calls), moving in zip(normalizations, befores):
+        variables, momentum = (layer.moving_mean, layer.moving_variance), layer.momentum
+        for _ in range(calls):
             new = [tf.cast(x, variables[0].dtype) for x in next(wholes)]
             if moving is not None:
                 new = [old * momentum + x * (1.0 - momentum) for old, x in zip(moving, new)]
-            moving = new[0], new[1]
-        for variable, value in zip(variables, moving or ()):
+            moving = new
+        for variable, value in zip(variables, moving):
             variable.assign(value)
 
 
@@ -75,22 +96,31 @@ def _own_moments(layer: Any, former: Any, inputs: Any, mask: Any) -> tuple[Any, 
     """The count, mean and variance of each channel in this share. All are zero if it is empty."""
     channels = layer.moving_mean.shape[0]
     if mask is None:
-        mean, variance = tf.nn.moments(inputs, keras_training.reduction_axes(layer))
+        axes = keras_training.reduction_axes(layer)
         count = tf.cast(tf.size(inputs) // channels, inputs.dtype)
+        weight = 1 / tf.maximum(count, 1)
+        mean = tf.reduce_sum(inputs, axes, keepdims=True) * weight
+        squares = tf.math.squared_difference(inputs, tf.stop_gradient(mean))
+        mean, variance = tf.reshape(mean, [channels]), tf.reduce_sum(squares, axes) * weight
     else:
-        mean, variance = (tf.reshape(x, [channels]) for x in former(inputs, mask))
         count = tf.reduce_sum(tf.cast(mask, inputs.dtype))
-    if not (tf.get_static_value(count) or 0) > 0:
-        mean, variance = (tf.where(count > 0, x, tf.zeros_like(x)) for x in (mean, variance))
+        mean, variance = (
+            tf.where(count > 0, tf.reshape(x, [channels]), tf.zeros([channels], x.dtype))
+            for x in former(inputs, mask)
+        )
     return tf.fill([channels], count), mean, variance
 
 
-def _combined(table: Any) -> tuple[Any, Any]:
-    """The mean and variance of all shares, from a table of this one's counts, means and variances.
+def _from_all_replicas(table: Any) -> Any:
+    return shares.all_sum(shares.in_own_slot(table))
+
+
+def _combined(tables: Any) -> tuple[Any, Any]:
+    """The mean and variance of all shares, from each one's table of counts, means and variances.
 
     Sums of squares would be less to send, but lose the variance when the mean is large.
     """
-    counts, means, variances = tf.unstack(shares.all_sum(shares.in_own_slot(table)), 3, axis=1)
+    counts, means, variances = tf.unstack(tables, 3, axis=1)
     weights = tf.stop_gradient(tf.math.divide_no_nan(counts, tf.reduce_sum(counts, 0)))
     mean = tf.reduce_sum(weights * means, 0)
     return mean, tf.reduce_sum(weights * (variances + tf.square(means - mean)), 0)

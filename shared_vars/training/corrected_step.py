@@ -37,6 +37,7 @@ class Step:
         layer_names: Their names.
         built_in: The names of those that run only Keras's own code.
         gaps: From positions in the step's logs to the metrics whose results belong there.
+        normalizations: Each BatchNormalization that the step trained, and its number of calls.
     """
 
     def __init__(self, strategy: Any, fn: Any, args: Any, kwargs: Any, keras_step: Any) -> None:
@@ -49,6 +50,7 @@ class Step:
         self.layer_names: set[str] = set()
         self.built_in: set[str] = set()
         self.gaps: dict[int, Any] = {}
+        self.normalizations: list[tuple[Any, int]] = []
         self._met: dict[int, Any] = {}
         self._compiled: list[Any] = []
         self._undo = contextlib.ExitStack()
@@ -82,9 +84,10 @@ class Step:
                 totals = batches.total_rows(self._strategy, self._args[0])
             # Only tensors need to be arguments. Numbers that are static stay out of the graph.
             dynamic = [x for x in totals if tf.is_tensor(x)]
-            results = replicate(
+            results, moments = replicate(
                 self._in_keras(totals), (self._args[0], dynamic), {}, keras_step=self._keras_step
             )
+        batch_norm.settle_beside(self._strategy, self.normalizations, moments)
         return logs.fill_in(self.gaps, results) if self.gaps else results
 
     def meet(self, things: list[Any]) -> None:
@@ -151,7 +154,8 @@ class Step:
         def replica(*args: Any, **kwargs: Any) -> Any:
             data = batches.tensors_in((args, kwargs))
             rows = batches.rows_of(data[0]) if data and self.layers else 1
-            return self._run(Share(self, data, rows, None, {}, Form.PART), args, kwargs)
+            share = Share(self, data, rows, None, {}, Form.PART)
+            return self._run(share, args, kwargs)[0]
 
         return replica
 
@@ -178,7 +182,8 @@ class Step:
 
         return replica
 
-    def _run(self, share: Share, args: Any, kwargs: Any) -> Any:
+    def _run(self, share: Share, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The replica's results, and the moments that it leaves to `batch_norm.settle_beside`."""
         keras_training.set_global_seed_generator(seeds.Unseeded())
         check = tf.inside_function() and self._may_take_plain_mean()
         start = len(share.graph.get_operations()) if check else 0
@@ -192,7 +197,11 @@ class Step:
             results = fn(*args, **kwargs)
             if check:
                 cautions.check_for_plain_mean(share, share.graph.get_operations()[start:])
-            batch_norm.settle(share)
+            moments = ()
+            if self.model is None or shares.on_several_workers():
+                batch_norm.settle_in_replica(share)
+            else:
+                moments = batch_norm.set_aside(share)
             if self._name in ("train_step", "test_step"):
                 results = logs.set_aside(share, results)
         if self.repeated:  # Each row must count, and come back, once.
@@ -201,7 +210,7 @@ class Step:
                 state.assign(tf.where(first, state, value))
             if self._name == "predict_step" and batches.can_be_dealt(results):
                 results = batches.own_rows(results, *batches.place_among_holders(results, True))
-        return results
+        return results, moments
 
     def _may_take_plain_mean(self) -> bool:
         if self.scales_itself or not user_code.is_users(self.code):

@@ -84,6 +84,25 @@ def test_local_batch_normalization_keeps_the_statistics_of_all_rows():
     assert shared_vars.check_replicas(many)
 
 
+@pytest.mark.parametrize("traced", [True, False])
+def test_a_custom_loop_keeps_the_statistics_of_all_rows_too(traced):
+    strategy = mirrored(2)
+    with strategy.scope():
+        layer = layers.BatchNormalization(momentum=0.5)
+        layer.build(X.shape)
+    uneven = strategy.experimental_distribute_values_from_function(
+        lambda context: tf.constant(np.split(X, [3])[context.replica_id_in_sync_group])
+    )
+
+    def step():
+        return strategy.run(lambda x: layer(x, training=True), (uneven,))
+
+    (tf.function(step) if traced else step)()
+    np.testing.assert_allclose(layer.moving_mean, X.mean(0) / 2, **CLOSE)
+    np.testing.assert_allclose(layer.moving_variance, (1 + X.var(0)) / 2, **CLOSE)
+    assert shared_vars.check_replicas(layer.variables)
+
+
 def test_one_switch_synchronizes_a_loaded_model_that_still_saves_as_it_was(tmp_path):
     model = keras.Sequential(
         [
