@@ -72,5 +72,5 @@ def rows() -> Iterator[Row]:
         yield Row(case, seconds[top], seconds[bottom])
     for name in ("perceptron", "transformer"):
         steps = {str(once): steady_step(name, once) for once in (False, True)}
-        each, shared = harness.interleave(steps, rounds=21, slot=0.2).values()
+        each, shared = harness.interleave(steps, rounds=101).values()
         yield Row(f"Steady step of the {name}, 4 replicas: a trace each over one", each, shared)

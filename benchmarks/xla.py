@@ -15,7 +15,7 @@ def _start_up(side: str) -> float:
 def rows() -> Iterator[Row]:
     for name in ("perceptron", "transformer"):
         steps = {str(xla): start_up.steady_step(name, xla=xla) for xla in (False, True)}
-        plain, compiled = harness.interleave(steps, rounds=21, slot=0.2).values()
+        plain, compiled = harness.interleave(steps, rounds=101).values()
         yield Row(f"Steady step of the {name}: without XLA / with it", plain, compiled)
     seconds = harness.alternate(_start_up, ("with", "without"), rounds=2)
     yield Row("Transformer, start-up: with XLA / without it", seconds["with"], seconds["without"])
