@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -66,21 +67,34 @@ def settle_in_replica(share: Share) -> None:
     """Overwrites what each replica's own rows did to the moving statistics, in one collective."""
     aside = set_aside(share)
     if aside:
-        _update(share.step.normalizations, _from_all_replicas(aside[0]), aside[1])
+        whole = _combined(_from_all_replicas(aside[0]))
+        for variable, value in _settled(share.step.normalizations, whole, aside[1]):
+            variable.assign(value)
 
 
 def settle_beside(strategy: Any, normalizations: list[tuple[Any, int]], aside: Any) -> None:
     """The same for one worker after its step, from what `set_aside` gave. This costs far less."""
-    if aside:
-        tables, befores = zip(*strategy.experimental_local_results(aside))
-        with tf.device(strategy.extended.worker_devices[0]):
-            _update(normalizations, tf.stack(tables), befores[0])
+    if not aside:
+        return
+    devices = strategy.extended.worker_devices
+    tables, befores = zip(*strategy.experimental_local_results(aside))
+    with tf.device(devices[0]):
+        whole = tf.stack(_combined(tf.stack(tables)))
+    for index, before in enumerate(befores):
+        # Each device receives one tensor, however many layers there are.
+        with tf.device(devices[index]):
+            for variable, value in _settled(normalizations, tf.unstack(whole), before):
+                copies = strategy.experimental_local_results(variable.value)
+                if index < len(copies):  # A layer built outside the scope has only one.
+                    copies[index].assign(value)
 
 
-def _update(normalizations: list[tuple[Any, int]], tables: Any, befores: list[Any]) -> None:
-    """Applies the moments of all rows to each layer, once for each of its calls."""
+def _settled(
+    normalizations: list[tuple[Any, int]], whole: Any, befores: list[Any]
+) -> Iterator[tuple[Any, Any]]:
+    """Each moving statistic, and its value once the moments of all rows count for each call."""
     sizes = [layer.moving_mean.shape[0] for layer, calls in normalizations for _ in range(calls)]
-    wholes = zip(*(tf.split(x, sizes) for x in _combined(tables)))
+    wholes = zip(*(tf.split(x, sizes) for x in whole))
     for (layer, calls), moving in zip(normalizations, befores):
         variables, momentum = (layer.moving_mean, layer.moving_variance), layer.momentum
         for _ in range(calls):
@@ -88,8 +102,7 @@ def _update(normalizations: list[tuple[Any, int]], tables: Any, befores: list[An
             if moving is not None:
                 new = [old * momentum + x * (1.0 - momentum) for old, x in zip(moving, new)]
             moving = new
-        for variable, value in zip(variables, moving):
-            variable.assign(value)
+        yield from zip(variables, moving)
 
 
 def _own_moments(layer: Any, former: Any, inputs: Any, mask: Any) -> tuple[Any, Any, Any]:
