@@ -77,7 +77,6 @@ def train() -> None:
     from sklearn.datasets import load_digits
 
     import shared_vars
-    from shared_vars import packed
 
     # The strategy must come before any other use of TensorFlow.
     strategy = shared_vars.MultiWorkerMirroredStrategy(timeout=TIMEOUT.value)
@@ -92,7 +91,7 @@ def train() -> None:
     with strategy.scope():
         hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
         model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10)])
-        optimizer = packed(keras.optimizers.Adam(5e-3))
+        optimizer = keras.optimizers.Adam(5e-3)
         optimizer.build(model.trainable_variables)
 
     # Only the chief saves, so these stay outside the scope, where workers may differ.

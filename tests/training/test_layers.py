@@ -173,3 +173,15 @@ def test_a_stateful_layer_that_is_given_shares_gets_a_warning():
         model = compiled(keras.Sequential([keras.Input(batch_shape=(2, 3, 4)), stateful]))
     with pytest.warns(UserWarning, match="stateful layer 'memory'"):
         model.predict(rows(4, 3, 4), batch_size=4, verbose=0)
+
+
+def test_half_precision_differs_from_one_device_by_its_rounding():
+    def make():
+        model = dense(layers.Dense(5, "tanh", dtype="mixed_float16"))
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.05), 256.0), "mse")
+        return model
+
+    alone, many = twins(make)
+    np.testing.assert_allclose(fit(many, X, Y)["loss"], fit(alone, X, Y)["loss"], rtol=2e-3)
+    for ours, theirs in zip(many.get_weights(), alone.get_weights()):
+        np.testing.assert_allclose(ours, theirs, atol=5e-4)
