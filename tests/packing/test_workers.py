@@ -18,7 +18,7 @@ def make():
     return optimizer
 
 ours, theirs = training.twins(make, on=strategy)
-assert strategy.num_replicas_in_sync == 2
+assert strategy.num_replicas_in_sync == 2 * len(strategy.extended.worker_devices)
 training.assert_close(ours.train(50).state(), theirs.train(50).state())
 assert training.buckets(ours.optimizer) == [["a/kernel", "b/kernel"], ["a/bias", "b/bias"]]
 """

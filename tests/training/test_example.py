@@ -2,9 +2,10 @@
 
 import re
 
-from tests.support import run_python
+from tests.support import needs_xla, run_python
 
 
+@needs_xla  # Keras compiles the step for a single GPU.
 def test_only_our_strategy_follows_one_device():
     output = run_python("examples/like_one_device.py", "--epochs=2")
     alone, theirs, ours = map(float, re.findall(r"at most (\S+) from", output))
