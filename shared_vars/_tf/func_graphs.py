@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api
-from tensorflow.python.distribute import distribute_utils, values_util
+from tensorflow.python.distribute import distribute_utils, values, values_util
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, func_graph
 from tensorflow.python.ops import resource_variable_ops
 
@@ -44,8 +45,20 @@ def without_autograph(fn: Any) -> Any:
 
 
 def variable_of(handle: Any) -> Any:
-    """The distributed variable that has a copy with this handle, or None."""
-    return getattr(handle, "_distributed_container", lambda: None)()
+    """The distributed variable that has a copy with this handle, or None if that is not known."""
+    owner = getattr(handle, "_distributed_container", None) or getattr(handle, "_copy_of", None)
+    return owner and owner()
+
+
+def link_handles(variable: Any) -> None:
+    """Lets `variable_of` find `variable`.
+
+    TensorFlow leaves no link on the handles of a variable that is loaded or made in a function.
+    """
+    if isinstance(variable, values.DistributedVariable):
+        for copy in variable.values:
+            if hasattr(copy, "_distributed_container"):
+                copy.handle._copy_of = weakref.ref(variable)
 
 
 def ordering_tokens(extended: Any) -> list[Any]:

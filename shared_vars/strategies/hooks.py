@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, distribute
+from shared_vars._tf import autograph, distribute, func_graphs
 from shared_vars._tf.classes import added, mix_in, wrap_method
 from shared_vars._tf.keras_variables import VirtualVariable
 from shared_vars.sharing.runs import RunSharing
@@ -45,8 +45,10 @@ class _AnyStrategy:
     def _create_variable(self: Any, next_creator: Any, **kwargs: Any) -> Any:
         adoption.meet_builders(self._container_strategy())
         variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
-        if isinstance(self, _MirroredStrategy) and nested.takes_first_replicas_value(variable):
-            mix_in(variable, _FirstReplicaVariable)
+        if isinstance(self, _MirroredStrategy):
+            func_graphs.link_handles(variable)
+            if nested.takes_first_replicas_value(variable):
+                mix_in(variable, _FirstReplicaVariable)
         if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
             distribute.leave_global_collections(variable)
         return variable

@@ -1,6 +1,8 @@
 """What the replicas get from one trace, and which traces they cannot share."""
 
 import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -32,6 +34,45 @@ def own_copies(strategy):
         return total * 1
 
     return step, copies(strategy, total)
+
+
+def with_unequal_copies(variable):
+    for index, copy in enumerate(variable.values):
+        copy.assign(index + 1.0)
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = x * variable
+        return y, tape.gradient(y, variable)
+
+    return step
+
+
+@SHARED.append
+def own_copies_of_a_loaded_variable(strategy):
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(tf.train.Checkpoint(weight=tf.Variable(2.0)), folder)
+        return with_unequal_copies(tf.saved_model.load(folder).weight)
+
+
+@SHARED.append
+def own_copies_of_a_variable_that_a_function_made(strategy):
+    made = []
+    tf.function(lambda: None if made else made.append(tf.Variable(2.0)), autograph=False)()
+    return with_unequal_copies(made[0])
+
+
+@refused("one replica's own")
+def variable_that_a_function_made_under_another_strategy(strategy):
+    made, other = [], tf.distribute.MirroredStrategy(strategy.extended.worker_devices)
+
+    def make():
+        with other.scope():
+            tf.function(lambda: None if made else made.append(tf.Variable(2.0)), autograph=False)()
+
+    with ThreadPoolExecutor(1) as outside_the_scope:
+        outside_the_scope.submit(make).result()
+    return with_unequal_copies(made[0])
 
 
 @SHARED.append

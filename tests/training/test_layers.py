@@ -109,7 +109,7 @@ def test_one_switch_synchronizes_a_loaded_model_that_still_saves_as_it_was(tmp_p
             keras.Input((3,), dtype="int32"),
             layers.Embedding(9, 3, mask_zero=True),
             layers.BatchNormalization(),
-            layers.GlobalAveragePooling1D(),
+            layers.SimpleRNN(3),
             keras.Sequential([layers.BatchNormalization(), layers.Dense(1)]),
         ]
     )
@@ -185,3 +185,14 @@ def test_half_precision_differs_from_one_device_by_its_rounding():
     np.testing.assert_allclose(fit(many, X, Y)["loss"], fit(alone, X, Y)["loss"], rtol=2e-3)
     for ours, theirs in zip(many.get_weights(), alone.get_weights()):
         np.testing.assert_allclose(ours, theirs, atol=5e-4)
+
+
+def test_an_exported_model_is_fine_tuned_as_a_layer(tmp_path):
+    dense(outputs=3).export(str(tmp_path), verbose=False)
+
+    def make():
+        base = layers.TFSMLayer(str(tmp_path))
+        return compiled(keras.Sequential([keras.Input((4,)), base, layers.Dense(1)]))
+
+    _, many = assert_fit_alike(make, rows(8, 4), rows(8, 1, seed=1))
+    assert len(many.trainable_weights) == 6

@@ -131,7 +131,12 @@ class SharedTrace:
                 if values[self._stand_in].handle is not handle:
                     raise CannotShare(f"it uses one particular copy of {variable.name}")
                 copies[id(handle)] = values
+            elif _is_resource(handle) and id(handle) not in copies and self._may_be_a_copy(handle):
+                raise CannotShare("it uses a resource that may be one replica's own")
         return copies
+
+    def _may_be_a_copy(self, handle: Any) -> bool:
+        return self._unplacer.covers(handle.device)
 
 
 def _is_resource(tensor: Any) -> bool:
