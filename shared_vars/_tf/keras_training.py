@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
@@ -45,6 +47,14 @@ def added_losses(layer: Any) -> Any:
 def set_added_losses(layer: Any, losses: Any) -> None:
     """Replaces that list."""
     vars(layer)["_losses"] = losses
+
+
+@functools.cache
+def averages_activity_penalties() -> bool:
+    """Whether Keras divides an activity penalty by the number of rows. Call this eagerly."""
+    layer = keras.layers.Identity(activity_regularizer=keras.regularizers.L1(1.0), name="probe")
+    layer(keras.ops.ones([2, 1]))
+    return float(layer.losses[0]) < 2
 
 
 def compiled_loss(model: Any) -> Any:

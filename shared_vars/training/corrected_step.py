@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from shared_vars._tf import autograph, keras_training
+from shared_vars.strategies.input import step_arguments
 from shared_vars.training import (
     batch_norm,
     batches,
@@ -32,7 +33,7 @@ class Step:
         code: The function that the user would call the step.
         scales_itself: Whether that code scales for the number of replicas.
         repeated: Whether every replica works on the whole batch.
-        static_rows: Whether the trace knows how many rows the batch has.
+        static_rows: Whether one device's trace would know how many rows the batch has.
         layers: The layers that the step uses.
         layer_names: Their names.
         built_in: The names of those that run only Keras's own code.
@@ -62,8 +63,9 @@ class Step:
         self._reached = [self.model, *(thing for x in reached for thing in x.objects)]
 
         local = batches.local_shares(strategy, (args, kwargs))
-        self.static_rows = batches.are_static(local)
-        self._partly_static = not self.static_rows and any(batches.are_static([x]) for x in local)
+        static = batches.are_static(local)
+        self.static_rows = static and not step_arguments.fetched_for_keras.get()
+        self._partly_static = not static and any(batches.are_static([x]) for x in local)
         self._alike = batches.have_rows_alike(local)
         self._whole = self.model is not None and not batches.is_distributed(args)
         self.repeated = self._whole and not (

@@ -51,6 +51,7 @@ def meet_layer(layer: Any) -> None:
     if isinstance(layer, keras.Model):
         wrap_method(layer, "compute_loss", _compute_loss)
         wrap_method(layer, "_compute_loss", _compute_loss_for_keras)
+        wrap_method(layer, "get_metrics_result", logs.keep_results)
         wrap_method(layer, "_aggregate_additional_loss", penalties.aggregate)
 
 

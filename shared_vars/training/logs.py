@@ -160,6 +160,21 @@ def note_result(metric: Any, former: Any) -> Any:
     return result
 
 
+def keep_results(model: Any, former: Any) -> Any:
+    """Wraps `get_metrics_result`. In an eager step, older releases of Keras return floats.
+
+    `set_aside` knows a metric's result only as the tensor that the metric returned.
+    """
+    logs = former()
+    if shares.current() is None or user_code.is_users(former):
+        return logs
+    for metric in model.metrics if any(isinstance(x, float) for x in logs.values()) else ():
+        result = metric.result()
+        named = result if isinstance(result, dict) else {metric.name: result}
+        logs.update({name: x for name, x in named.items() if name in logs})
+    return logs
+
+
 def set_aside(share: Share, logs: Any) -> Any:
     """Completes a step's numbers, and leaves gaps where `fill_in` will put the metrics' results."""
     leaves = tf.nest.flatten(logs)

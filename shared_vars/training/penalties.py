@@ -90,14 +90,25 @@ def _complete(share: Share, layers: list[Any], asked: Any) -> None:
     if not any(x is asked for _, x in added):
         return
     totals = [_total(x) for _, x in added]
+    if not tf.inside_function() and not keras_training.averages_activity_penalties():
+        # Without a graph to follow, each value is taken for a mean over the replica's rows.
+        rows = (tf.cast(x, tf.float64) for x in (share.batch_rows(), share.rows))
+        factor = tf.math.divide_no_nan(*rows)
+        totals = [
+            x * tf.cast(factor, x.dtype) if _adds_only_activity(layer) else x
+            for (layer, _), x in zip(added, totals)
+        ]
     completion = Completion(share, totals)
     for position in completion.doubtful:
         layer, _ = added[position]
-        is_activity_penalty = layer.activity_regularizer is not None and not tf.inside_function()
-        if user_code.is_users(layer.call) or not is_activity_penalty:
+        if tf.inside_function() or not _adds_only_activity(layer):
             message = f"A loss that the layer {layer.name!r} adds {cautions.UNCLEAR}"
             cautions.warn_once(layer, message, layer.call)
     share.penalties.update({id(x): (x, y) for (_, x), y in zip(added, completion.values())})
+
+
+def _adds_only_activity(layer: Any) -> bool:
+    return layer.activity_regularizer is not None and not user_code.is_users(layer.call)
 
 
 def _total(loss: Any) -> Any:

@@ -234,7 +234,11 @@ class _KerasStep:
             if self._on_batch and isinstance(args[0], _EagerIterator) and tf.executing_eagerly():
                 # Older releases of Keras fetch inside the step. At the end of the data, the ops
                 # that need no batch would still run, and count a step that never was.
-                return _Present(self._on_batch(args[0].get_next()))
+                batch, token = args[0].get_next(), step_arguments.fetched_for_keras.set(True)
+                try:
+                    return _Present(self._on_batch(batch))
+                finally:
+                    step_arguments.fetched_for_keras.reset(token)
             concrete, tensors = self._chosen.lookup(self, self._function_cache, args[0])
             if concrete is not None:
                 return concrete._call_flat(tensors, concrete.captured_inputs)
