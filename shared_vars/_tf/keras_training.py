@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import in_stateless_scope
@@ -55,6 +56,18 @@ def averages_activity_penalties() -> bool:
     layer = keras.layers.Identity(activity_regularizer=keras.regularizers.L1(1.0), name="probe")
     layer(keras.ops.ones([2, 1]))
     return float(layer.losses[0]) < 2
+
+
+@functools.cache
+def pools_no_rows() -> bool:
+    """Whether GlobalAveragePooling1D takes a masked batch of no rows. Up to 3.13 it does not."""
+    with tf.init_scope():
+        layer = keras.layers.GlobalAveragePooling1D(name="probe")
+        try:
+            layer.call(tf.zeros([0, 1, 1]), tf.zeros([0, 1], tf.bool))
+        except tf.errors.InvalidArgumentError:
+            return False
+    return True
 
 
 def compiled_loss(model: Any) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from shared_vars._tf import autograph, keras_training
 from shared_vars._tf.classes import wrap_method
@@ -48,6 +49,8 @@ def meet_layer(layer: Any) -> None:
     for state in states:
         if state is not None and state.aggregation == "none" and state.synchronization != "on_read":
             wrap_method(state, "assign", cautions.watch_assign)
+    if type(layer) is keras.layers.GlobalAveragePooling1D and not keras_training.pools_no_rows():
+        wrap_method(layer, "call", _pool_with_a_spare_row)
     if isinstance(layer, keras.Model):
         wrap_method(layer, "compute_loss", _compute_loss)
         wrap_method(layer, "_compute_loss", _compute_loss_for_keras)
@@ -78,6 +81,14 @@ def _build(compiled: Any, former: Any, *args: Any, **kwargs: Any) -> Any:
     if share is not None:
         share.step.meet([])
     return result
+
+
+def _pool_with_a_spare_row(layer: Any, former: Any, inputs: Any, mask: Any = None) -> Any:
+    if mask is None or inputs.shape[0] or shares.current() is None:
+        return former(inputs, mask)
+    spare = [[0, 1], [0, 0], [0, 0]]
+    mask = tf.pad(tf.cast(mask, tf.float32), spare[:2], constant_values=1)
+    return former(tf.pad(inputs, spare), mask)[:-1]
 
 
 def _update_users_metric(metric: Any, former: Any, *args: Any, **kwargs: Any) -> Any:

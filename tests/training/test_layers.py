@@ -109,7 +109,7 @@ def test_one_switch_synchronizes_a_loaded_model_that_still_saves_as_it_was(tmp_p
             keras.Input((3,), dtype="int32"),
             layers.Embedding(9, 3, mask_zero=True),
             layers.BatchNormalization(),
-            layers.SimpleRNN(3),
+            layers.GlobalAveragePooling1D(),
             keras.Sequential([layers.BatchNormalization(), layers.Dense(1)]),
         ]
     )
@@ -196,3 +196,15 @@ def test_an_exported_model_is_fine_tuned_as_a_layer(tmp_path):
 
     _, many = assert_fit_alike(make, rows(8, 4), rows(8, 1, seed=1))
     assert len(many.trainable_weights) == 6
+
+
+def test_masked_pooling_with_an_empty_share_of_unknown_size():
+    def make():
+        embedding = layers.Embedding(9, 3, mask_zero=True)
+        stack = [embedding, layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        return compiled(
+            keras.Sequential([keras.Input((3,), dtype="int32"), *stack]), steps_per_execution=2
+        )
+
+    tokens = np.array([[1, 2, 0], [3, 0, 0], [4, 5, 6]] * 2 + [[7, 8, 0]], "int32")
+    assert_fit_alike(make, tokens, rows(7, 1))
