@@ -26,6 +26,10 @@ EMULATED = DEVICE_TYPE == "GPU" and "EMULATED_GPUS" in os.environ
 CATALOGUE = models.CATALOGUE
 MODES = ("off", "auto", "all")
 needs_xla = pytest.mark.skipif(EMULATED, reason="emulated GPUs have no XLA")
+needs_late_threads = pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3),
+    reason="this Python starts no thread once the main one has ended",
+)
 every_framework = pytest.mark.parametrize(
     "framework", [keras, tf_keras, snt], ids=lambda module: module.__name__
 )

@@ -11,6 +11,7 @@ import tensorflow as tf
 import shared_vars
 from shared_vars import packed
 from tests.multi_worker.support import Job, assert_equal, error_of
+from tests.support import needs_late_threads
 
 TIMEOUT = 10  # Long enough for healthy workers on a busy machine.
 
@@ -144,6 +145,7 @@ def after_the_main_thread(rank, folder):
     threading.Thread(target=work).start()
 
 
+@needs_late_threads
 def test_a_cluster_starts_in_threads_that_outlive_the_main_ones(run_cluster, tmp_path):
     run_cluster(after_the_main_thread, size=3, folder=str(tmp_path))
     assert [(tmp_path / str(rank)).read_text() for rank in range(3)] == ["6.0"] * 3

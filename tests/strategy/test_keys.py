@@ -9,7 +9,7 @@ import shared_vars
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
 from tests.multi_worker.support import error_of
 from tests.strategy.test_collectives import context
-from tests.support import mirrored, per_replica, run_python
+from tests.support import mirrored, needs_late_threads, per_replica, run_python
 
 OUTLIVING = """
 import atexit, sys, threading
@@ -32,6 +32,7 @@ else:
 """
 
 
+@needs_late_threads
 def test_a_strategy_made_after_the_main_thread_has_ended():
     assert run_python("-c", OUTLIVING).split() == ["4.0", "4.0"]
 
