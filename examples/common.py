@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import tensorflow as tf
-from absl import flags
+from absl import flags, logging
 from sklearn import datasets
 
 import shared_vars
@@ -18,6 +18,7 @@ Rows = tuple[np.ndarray, np.ndarray]
 
 def devices() -> list[str]:
     """Every GPU. A lone GPU, or else the CPU, is split into logical devices."""
+    logging.set_verbosity(logging.WARNING)  # TensorFlow would log each reduction twice.
     gpus = tf.config.list_physical_devices("GPU")
     if len(gpus) == 1:
         part = tf.config.LogicalDeviceConfiguration(memory_limit=512)

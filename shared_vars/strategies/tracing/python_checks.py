@@ -7,13 +7,9 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shared_vars._tf import func_graphs
+from shared_vars._tf import func_graphs, keras_owners
 from shared_vars.strategies.tracing import code_checks, libraries, reachable
 from shared_vars.strategies.tracing.refusal import CannotShare
-
-# Keras's code that takes a seed from `random` when it is given none. Other steps leave `random`
-# alone, and an input pipeline's thread may be drawing from it meanwhile.
-_SEEDED_IN_PYTHON = ("keras.src.initializers", "keras.src.layers", "keras.src.random")
 
 
 def name_of(fn: Any) -> str:
@@ -44,7 +40,8 @@ def check(
     for optimizer in search.instances_of("Optimizer"):
         if trains and not optimizer.built:
             raise CannotShare(f"the optimizer {optimizer.name} is not built yet")
-    draws = any(libraries.module_of(x).startswith(_SEEDED_IN_PYTHON) for x in search.exposed_code())
+    # Other steps leave `random` alone, and an input pipeline's thread may be drawing from it.
+    draws = any(keras_owners.seeds_in_python(libraries.module_of(x)) for x in search.exposed_code())
     return _watching([] if keras_step else search.instances_of("Layer"), draws=draws)
 
 
