@@ -1,6 +1,7 @@
 """Random programs give the same bits as under `tf.function`, in every mode."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -76,13 +77,24 @@ STATEMENTS = {
 }
 
 
+add_all = tf.add_n if DEVICE_TYPE == "CPU" else sum
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_long_sums_on_gpus():
+    """Keeps Grappler from making them. With a term from another GPU, their rounding is a race."""
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": DEVICE_TYPE == "CPU"})
+    yield
+    tf.config.optimizer.set_experimental_options({"arithmetic_optimization": None})
+
+
 def outcome(wrap, program):
     """The outputs of three calls, the variables afterwards, and the ops that ran."""
     v = []
     for index, device in enumerate(DEVICES):
         with tf.device(f"{DEVICE_TYPE}:{device}"):
             v.append(tf.Variable(np.float32([0.3, -0.7, 1.1]) * (index + 1)))
-    fn = wrap(lambda x: run(program, v, x + tf.add_n(v)))
+    fn = wrap(lambda x: run(program, v, x + add_all(v)))
     outputs = []
     inputs = [tf.constant([sign * 0.9, 0.1, -sign]) for sign in (1.0, -1.0, 4.0)]
     ops = executed(lambda: outputs.extend(map(fn, inputs)))
