@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import shared_vars
@@ -50,7 +49,6 @@ def worker(rank):
     }
 
 
-@pytest.mark.gpu_subset
 def test_two_workers(run_cluster):  # noqa: F811
     for result in run_cluster(worker, replicas=2):
         assert result["ours"] == result["stock"]

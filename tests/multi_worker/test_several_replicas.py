@@ -14,7 +14,6 @@ def train(rank):
 
 
 @pytest.mark.quick
-@pytest.mark.gpu_subset
 def test_two_workers_with_two_replicas_each_train_like_one_device(run_cluster):
     expected = Job(mirrored(1)).train(range(3))
     for names, replicas, weights in run_cluster(train, replicas=2):

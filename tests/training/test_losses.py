@@ -99,7 +99,6 @@ class OwnCall(losses.Loss):
         return ops.mean(ops.abs(y_true - y_pred))
 
 
-@pytest.mark.gpu_subset
 @pytest.mark.parametrize("eager", [False, True])
 def test_losses_that_are_no_sums_over_rows(eager):
     def each():
