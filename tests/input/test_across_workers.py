@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import shared_vars
@@ -49,6 +50,7 @@ def worker(rank):
     }
 
 
+@pytest.mark.gpu_subset
 def test_two_workers(run_cluster):  # noqa: F811
     for result in run_cluster(worker, replicas=2):
         assert result["ours"] == result["stock"]
