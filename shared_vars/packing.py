@@ -31,7 +31,7 @@ def packed(
             has the wrong type.
         ValueError: A size is not positive.
     """
-    from shared_vars.training.optimizers import hooks, plan
+    from shared_vars.optimizers import hooks, plan
 
     options = plan.Options(bucket_bytes, max_variable_bytes, elementwise)
     _check_supported(optimizer, "packed()")
@@ -47,7 +47,7 @@ def packing_report(model: Any) -> Any:
     """
     import keras
 
-    from shared_vars.training.optimizers.packing_report import report_of
+    from shared_vars.optimizers.packing_report import report_of
 
     if not isinstance(model, keras.Model):
         _check_supported(model, "packing_report()")

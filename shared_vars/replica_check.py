@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from shared_vars import reports
 from shared_vars._tf import variable_copies
-from shared_vars.strategies.multi_worker.peers import Peers, peers_of
+from shared_vars.workers.peers import Peers, peers_of
 
 _LOCAL = (tf.VariableSynchronization.ON_READ, tf.VariableSynchronization.NONE)
 _DOING = "in check_replicas"

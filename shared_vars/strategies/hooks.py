@@ -8,14 +8,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars import collectives, input, shared_traces
 from shared_vars._tf import autograph, distribute, func_graphs
 from shared_vars._tf.classes import added, mix_in, wrap_method
 from shared_vars._tf.keras_variables import VirtualVariable
+from shared_vars.collectives import nested
+from shared_vars.replica_steps import adoption, steps
+from shared_vars.settings import Settings
 from shared_vars.sharing.runs import RunSharing
-from shared_vars.strategies import collectives, input, nested, tracing
 from shared_vars.strategies.multi_worker import hooks as workers
-from shared_vars.strategies.settings import Settings
-from shared_vars.training import adoption, steps
 
 
 def install(extended: Any, settings: Settings) -> None:
@@ -39,7 +40,7 @@ class _AnyStrategy:
         if isinstance(fn, tf.__internal__.function.Function) and not self._compiled_apart(fn):
             return self._traced_run(fn)(*args, **kwargs)
         strategy = self._container_strategy()
-        replicate = functools.partial(tracing.run, strategy, self._run_each_replica)
+        replicate = functools.partial(shared_traces.run, strategy, self._run_each_replica)
         return steps.run(strategy, replicate, fn, args, kwargs)
 
     def _create_variable(self: Any, next_creator: Any, **kwargs: Any) -> Any:

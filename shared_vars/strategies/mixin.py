@@ -6,13 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars import collectives, shared_traces
 from shared_vars._tf import distribute
 from shared_vars.functions import function
 from shared_vars.rewrite.options import MODES, Mode
+from shared_vars.settings import Settings
+from shared_vars.shared_traces.tracing_report import TracingReport
 from shared_vars.sharing.report import SharingReport
-from shared_vars.strategies import collectives, hooks, tracing
-from shared_vars.strategies.settings import Settings
-from shared_vars.strategies.tracing.tracing_report import TracingReport
+from shared_vars.strategies import hooks
 
 
 class StrategyMixin:
@@ -78,7 +79,7 @@ class StrategyMixin:
 
     def tracing_report(self) -> TracingReport:
         """Whether the latest traced runs shared one trace among the replicas, and why not."""
-        return tracing.report(self)
+        return shared_traces.report(self)
 
 
 def _mode_for(handles: list[Any]) -> Mode | None:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars import packed
-from shared_vars.training.optimizers import layout
+from shared_vars.optimizers import layout
 from tests.packing.training import assert_close, assert_same
 
 SHAPES = st.lists(st.lists(st.integers(0, 3), max_size=3).map(tuple), min_size=1, max_size=6)

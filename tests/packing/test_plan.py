@@ -4,7 +4,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 
-from shared_vars.training.optimizers.plan import Candidate, Options, make_plan
+from shared_vars.optimizers.plan import Candidate, Options, make_plan
 
 pytestmark = pytest.mark.quick
 CANDIDATES = st.lists(

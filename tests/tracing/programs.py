@@ -5,7 +5,7 @@ import random
 import numpy as np
 import tensorflow as tf
 
-from shared_vars.strategies import tracing
+from shared_vars import shared_traces as tracing
 from tests.support import mirrored, per_replica
 
 REPLICAS = 3

@@ -9,7 +9,7 @@ import pytest
 import sonnet as snt
 import tensorflow as tf
 
-from shared_vars.strategies import tracing
+from shared_vars import shared_traces as tracing
 from tests.support import mirrored, per_replica
 from tests.tracing.programs import ON_READ, REPLICAS, compare, latest, outcome, shares
 

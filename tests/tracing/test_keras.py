@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from benchmarks import models
-from shared_vars.strategies import tracing
+from shared_vars import shared_traces as tracing
 from tests.support import mirrored, needs_xla
 from tests.tracing.programs import REPLICAS, latest, shares
 

@@ -1,1 +1,1 @@
-"""Training on several machines: arrival, then messages between peers, then agreement on a model."""
+"""The strategy for several machines."""

@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from shared_vars._tf import cluster
 from shared_vars.rewrite.options import Mode
+from shared_vars.settings import Settings
 from shared_vars.strategies.mixin import StrategyMixin
-from shared_vars.strategies.multi_worker import arrival, coordination, hooks
-from shared_vars.strategies.multi_worker.agreement import Agreement
-from shared_vars.strategies.multi_worker.peers import DEFAULT_TIMEOUT, peers_of
-from shared_vars.strategies.multi_worker.roster import Roster
-from shared_vars.strategies.settings import Settings
+from shared_vars.strategies.multi_worker import hooks
+from shared_vars.workers import arrival, coordination
+from shared_vars.workers.agreement import Agreement
+from shared_vars.workers.peers import DEFAULT_TIMEOUT, peers_of
+from shared_vars.workers.roster import Roster
 
 _LONGEST_TIMEOUT = 30 * 24 * 3600
 _LONGEST_SILENCE = 10.0  # TensorFlow's default, so that a death is never noticed later than there.

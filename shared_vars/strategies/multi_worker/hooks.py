@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from shared_vars._tf import cluster
 from shared_vars._tf.classes import require
-from shared_vars.strategies.collectives import through_collective
-from shared_vars.strategies.multi_worker.roster import Roster
+from shared_vars.collectives import through_collective
+from shared_vars.workers.roster import Roster
 
 
 class OneServerStrategy(tf.distribute.MultiWorkerMirroredStrategy):

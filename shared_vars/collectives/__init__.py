@@ -1,0 +1,19 @@
+"""Reductions that work in conds, loops and threads, and beside other strategies."""
+
+from shared_vars.collectives.carriers import carrier, through_collective
+from shared_vars.collectives.hooks import (
+    reserve_group_keys,
+    reserve_group_keys_for_copy,
+    set_up,
+)
+from shared_vars.collectives.sums import batch_reduce_to, reduce_to
+
+__all__ = [
+    "batch_reduce_to",
+    "carrier",
+    "reduce_to",
+    "reserve_group_keys",
+    "reserve_group_keys_for_copy",
+    "set_up",
+    "through_collective",
+]

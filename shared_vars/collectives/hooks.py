@@ -1,0 +1,152 @@
+"""Makes TensorFlow's collective classes use our keys and carry every numeric dtype."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import collective_internals as internals
+from shared_vars._tf.classes import added, mix_in
+from shared_vars.collectives import keys
+from shared_vars.collectives.carriers import through_collective
+from shared_vars.collectives.member import Member
+
+
+def reserve_group_keys(strategy: Any) -> None:
+    """Call before the strategy's own `__init__`."""
+    strategy._collective_key_base = _new_base(strategy)
+
+
+def reserve_group_keys_for_copy(strategy: Any, memo: dict[int, Any]) -> None:
+    """Call before `copy.deepcopy`, under which all copies would use the same keys."""
+    table = getattr(strategy.extended, "_collective_keys", None)
+    if table is not None and tf.compat.v1.executing_eagerly_outside_functions():
+        memo[id(table)] = type(table)(group_key_start=1 + _new_base(strategy))
+
+
+def _new_base(strategy: Any) -> int:
+    cluster = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return keys.new_group_base(across_workers=cluster)
+
+
+def set_up(extended: Any) -> None:
+    """Call after the strategy's own `__init__`."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return  # TF1 graphs use static keys.
+    for ops in vars(extended).values():
+        if isinstance(ops, internals.CollectiveAllReduce) and not isinstance(ops, _AllDevices):
+            groups = keys.Groups(ops._launchers[0]._group_key, ops._devices, ops._group_size)
+            mix_in(ops, _AllDevices)
+            ops._tracing = _Tracing()
+            for launcher in ops._launchers:
+                mix_in(launcher, _OneDevice)
+                launcher._groups, launcher._tracing = groups, ops._tracing
+
+
+class _Tracing(threading.local):
+    same_shapes = False
+    """Whether this thread is tracing a reduction for all devices, with equal shapes on each."""
+
+
+class _AllDevices:
+    """For a CollectiveAllReduce."""
+
+    def _all_reduce_per_replica_values(self: Any, reduce_op: Any, values: Any, options: Any) -> Any:
+        self._tracing.same_shapes = all(
+            getattr(part, "shape", None) == getattr(value.values[0], "shape", None)
+            for value in values
+            for part in value.values
+        )
+        try:
+            return super()._all_reduce_per_replica_values(reduce_op, values, options)  # type: ignore[misc]
+        finally:
+            self._tracing.same_shapes = False
+
+    def _batch_all_gather(self: Any, *args: Any, **kwargs: Any) -> Any:
+        gather = functools.partial(super()._batch_all_gather, *args, **kwargs)  # type: ignore[misc]
+        if not tf.executing_eagerly():
+            return gather()
+        # TensorFlow would trace it too, but with AutoGraph, which is slow to convert our code.
+        return tf.function(lambda: gather(), autograph=False).get_concrete_function()()
+
+
+class _OneDevice:
+    """For a CollectiveReplicaLauncher. Eager and compiled collectives stay TensorFlow's."""
+
+    def all_reduce(self: Any, value: Any, control_input: Any = None, options: Any = None) -> Any:
+        with tf.device(self._device):
+            value = tf.convert_to_tensor(value)
+            if not _traced_for_runtime():
+                stock = super().all_reduce  # type: ignore[misc]
+                stock = functools.partial(stock, control_input=control_input, options=options)
+                return through_collective(stock, value, self._device, summed=True)
+            equal = (
+                not self._groups.across_workers
+                and value.shape.is_fully_defined()
+                and (self._tracing.same_shapes or internals.in_trace_of_every_replica())
+            )
+            compare = self._group_size > 1 and not equal
+            return self._member(options).sum(value, compare_sizes=compare)
+
+    def batch_all_reduce(self: Any, packs: Any, options: Any = None) -> Any:
+        """TensorFlow concatenates each pack, which fails if it holds several dtypes."""
+        tensors: list[Any] = []
+        places: dict[tuple[int, Any], list[int]] = {}
+        for number, pack in enumerate(packs):
+            for tensor in pack:
+                places.setdefault((number, getattr(tensor, "dtype", None)), []).append(len(tensors))
+                tensors.append(tensor)
+        packs = [[tensors[at] for at in group] for group in places.values()]
+        sums = super().batch_all_reduce(packs, options)  # type: ignore[misc]
+        by_place = dict(zip((at for group in places.values() for at in group), sums))
+        return [by_place[at] for at in range(len(tensors))]
+
+    def all_gather(self: Any, value: Any, axis: Any, options: Any = None) -> Any:
+        if not _traced_for_runtime():
+            return super().all_gather(value, axis, options)  # type: ignore[misc]
+        with tf.device(self._device):
+            value = tf.convert_to_tensor(value)
+            if isinstance(axis, int) and axis == 0:
+                return self._member(options).concatenate([value])[0]
+            axes, axis = tf.range(tf.rank(value)), tf.cast(axis, tf.int32)
+            swap = tf.where(tf.equal(axes, 0), axis, tf.where(tf.equal(axes, axis), 0, axes))
+            (joined,) = self._member(options).concatenate([tf.transpose(value, swap)])
+            joined = tf.transpose(joined, swap)
+        known_axis = tf.get_static_value(axis)
+        if known_axis is not None and value.shape.rank is not None:
+            joined.set_shape([None if at == known_axis else n for at, n in enumerate(value.shape)])
+        return joined
+
+    def all_reduce_indexed_slices(self: Any, slices: Any, options: Any = None) -> Any:
+        if not _traced_for_runtime():
+            return super().all_reduce_indexed_slices(slices, options)  # type: ignore[misc]
+        with tf.device(self._device):
+            parts = [tf.convert_to_tensor(part) for part in (slices.values, slices.indices)]
+            return tf.IndexedSlices(*self._member(options).concatenate(parts), slices.dense_shape)
+
+    def _all_gather(self: Any, value: Any, options: Any) -> Any:
+        stock = functools.partial(super()._all_gather, options=options)  # type: ignore[misc]
+        with tf.device(self._device):
+            return through_collective(stock, tf.convert_to_tensor(value), self._device)
+
+    def _next_instance_key(self) -> Any:
+        if tf.inside_function() and internals.in_xla(tf.compat.v1.get_default_graph()):
+            return 0  # XLA numbers its collectives itself, and reads only the group key.
+        return super()._next_instance_key()  # type: ignore[misc]
+
+    @added
+    def _member(self: Any, options: Any) -> Member:
+        options = self._options.merge(options)
+        return Member(self._device, self._groups, self._get_ordering_token(), options)
+
+
+def _traced_for_runtime() -> bool:
+    """Whether ops go into a function that TensorFlow's runtime will run, and not XLA."""
+    return (
+        not tf.executing_eagerly()
+        and tf.inside_function()
+        and not internals.in_xla(tf.compat.v1.get_default_graph())
+    )

@@ -1,0 +1,38 @@
+"""Splits batches among the replicas.
+
+TensorFlow still rebatches and shards the data, so each replica gets the rows that it would get
+there. What we replace is the way in which those shares are fetched.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars.input import hooks
+
+
+def distribute_dataset(strategy: Any, stock: Any, dataset: Any, options: Any) -> Any:
+    """`strategy.experimental_distribute_dataset`. `stock(dataset, options)` is TensorFlow's."""
+    return hooks.specialized(stock(_with_plain_none(dataset), options))
+
+
+def datasets_from_function(strategy: Any, stock: Any, dataset_fn: Any, options: Any) -> Any:
+    """`strategy.distribute_datasets_from_function`, likewise."""
+    return hooks.specialized(stock(dataset_fn, options))
+
+
+def _with_plain_none(dataset: Any) -> Any:
+    """Keras turns a generator's None into an Optional of no type, which cannot be rebatched."""
+    untyped = tf.OptionalSpec(None)
+    spec = dataset.element_spec if isinstance(dataset, tf.data.Dataset) else None
+    if untyped not in tf.nest.flatten(spec):
+        return dataset
+
+    @tf.autograph.experimental.do_not_convert
+    def plain(*parts: Any) -> Any:
+        element = parts if type(spec) is tuple else parts[0]
+        return tf.nest.map_structure(lambda x, its: None if its == untyped else x, element, spec)
+
+    return dataset.map(plain)

@@ -1,0 +1,245 @@
+"""All that we override in TensorFlow's distributed datasets and iterators.
+
+They stay TensorFlow's objects, and its code runs whenever a function is being traced. Each mixin
+has the first base of the class that it is for, or Python would refuse to change an object's class.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import (
+    autograph,
+    distributed_input,
+    functions,
+    keras_steps,
+    keras_trainer,
+)
+from shared_vars._tf.classes import added, mix_in
+from shared_vars.input import empty_shares, first_batch, readers, step_arguments
+
+
+def specialized(distributed: Any) -> Any:
+    """Puts the overrides on a distributed dataset, unless it is for a TF1 graph."""
+    pipelines = distributed_input.pipelines(distributed)
+    if pipelines and tf.compat.v1.executing_eagerly_outside_functions():
+        mix_in(distributed, _Dataset)
+        for at, shares in enumerate(pipelines):
+            distributed_input.let_none_be_empty(shares.element_spec)
+            if hasattr(distributed, "_cloned_datasets"):  # Only rebatching makes shares of no rows.
+                pipelines[at] = empty_shares.mended(shares)
+    return distributed
+
+
+class _Dataset(Iterable[Any]):
+    """For a distributed dataset."""
+
+    @autograph.unconverted
+    def __iter__(self: Any) -> Any:
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        caller = keras_trainer.caller()
+        if caller is not None and caller.peeks:
+            return first_batch.peek(self._strategy, caller, self, _Dataset._iterate_on_host)
+        if caller is not None:
+            _specialize_steps(caller.model)
+        return self._iterate()
+
+    @added
+    def _iterate(self: Any, on_host: bool = False) -> Any:
+        shares = distributed_input.shares_of(self)
+        options = self._options or tf.distribute.InputOptions()
+        per_worker = tf.distribute.InputReplicationMode.PER_WORKER
+        if shares is None or options.experimental_replication_mode != per_worker:
+            return super().__iter__()
+
+        (host,) = self._input_workers.worker_devices
+        devices = self._input_workers.compute_devices_for_worker(0)
+        if on_host:
+            devices = (distributed_input.full_name(host),) * len(devices)
+        if {tf.DeviceSpec.from_string(device).device_type for device in devices} == {"CPU"}:
+            with tf.device(host):
+                source = iter(self._prefetched(options.experimental_per_replica_buffer_size))
+            iterator: Any = distributed_input.Iterator(
+                self._input_workers,
+                [readers.HostShares(source, devices)],
+                self._strategy,
+                cardinality=self._cardinality,
+                enable_get_next_as_optional=self._enable_get_next_as_optional,
+                options=self._options,
+            )
+            iterator._element_spec = self._element_spec
+            mix_in(iterator, _HostIterator)
+            sources = [source] * len(devices)
+        else:
+            # TensorFlow's pipelines copy the next share to each device while a step runs.
+            iterator = super().__iter__()
+            sources = iterator._iterators[0]._iterator._device_iterators
+        mix_in(iterator, _EagerIterator)
+        wrap = distributed_input.always_wraps(self._strategy)
+        iterator._reader = readers.Reader(sources, devices, wrap)
+        return iterator
+
+    @added
+    def _iterate_on_host(self: Any) -> Any:
+        return self._iterate(on_host=True)
+
+    @added
+    def _prefetched(self: Any, batches: int) -> Any:
+        """The shares, read ahead. It is kept, because tf.data optimizes each dataset only once."""
+        if "_prefetched_shares" not in vars(self):
+            shares = distributed_input.shares_of(self)
+            replicas = len(self._input_workers.compute_devices_for_worker(0))
+            self._prefetched_shares = shares.prefetch(batches * replicas)
+        return self._prefetched_shares
+
+
+class _EagerIterator(Iterator[Any]):
+    """For a distributed iterator. It decides in Python what TensorFlow's decides with ops."""
+
+    _reader: readers.Reader
+
+    @autograph.unconverted
+    def get_next(self: Any, name: str | None = None) -> Any:
+        if not distributed_input.is_synchronous() or not self._in_own_context():
+            return super().get_next(name)  # type: ignore[misc]
+        shares = self._reader.read()
+        if self._enable_get_next_as_optional:
+            found = self._any_worker_has(shares)
+        else:
+            found = self._reader.is_full(shares)
+        if not found:
+            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+        return self._reader.batch(shares)
+
+    @autograph.unconverted
+    def get_next_as_optional(self: Any) -> Any:
+        if not distributed_input.is_synchronous():
+            return super().get_next_as_optional()  # type: ignore[misc]
+        shares = self._reader.read()
+        if self._cardinality == tf.data.INFINITE_CARDINALITY:
+            if not self._reader.is_full(shares):  # An endless repeat of nothing ends.
+                raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+        elif not self._any_worker_has(shares):
+            return tf.experimental.Optional.empty(self._element_spec)
+        return _Present(self._reader.batch(shares))
+
+    @functools.cached_property
+    def shared_vars_argument(self: Any) -> Any:
+        """This iterator's type and tensors, as `step_arguments` needs them on each step."""
+        return self._type_spec, tf.nest.flatten(self, expand_composites=True)
+
+    @added
+    def _in_own_context(self: Any) -> bool:
+        """False in a replica or another strategy's scope, where TensorFlow raises an error."""
+        return not tf.distribute.has_strategy() or (
+            tf.distribute.get_strategy() is self._strategy
+            and tf.distribute.in_cross_replica_context()
+        )
+
+    @added
+    def _any_worker_has(self: Any, shares: Any) -> bool:
+        if not self._strategy.extended._in_multi_worker_mode():
+            return bool(shares)
+        count = tf.constant([[len(shares)]], tf.int64)
+        return bool(self._strategy.reduce("SUM", count, axis=None))
+
+
+class _HostIterator(Iterator[Any]):
+    """For a distributed iterator over `HostShares`, so that it can be a function's argument."""
+
+    @property
+    def _type_spec(self: Any) -> Any:
+        return _HostIteratorSpec(
+            self._input_workers,
+            self._element_spec,
+            self._strategy,
+            self._options,
+            self._cardinality,
+            self._enable_get_next_as_optional,
+        )
+
+
+class _HostIteratorSpec(distributed_input.IteratorSpec):
+    @property
+    def _component_specs(self) -> Any:
+        def first(spec: Any) -> Any:
+            return spec._value_specs[0] if spec.value_type is distributed_input.PerReplica else spec
+
+        return [tf.data.IteratorSpec(tf.nest.map_structure(first, self._element_spec))]
+
+    def _to_components(self, value: Any) -> Any:
+        return [value._iterators[0].iterator]
+
+    def _from_components(self, components: Any) -> Any:
+        devices = self._input_workers.compute_devices_for_worker(0)
+        iterator = super()._from_components([readers.HostShares(components[0], devices)])
+        mix_in(iterator, _HostIterator)
+        return iterator
+
+
+class _Present(distributed_input.Optional):
+    """An Optional that holds a batch. Its tensor is made only if a function needs it."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    @autograph.unconverted
+    def has_value(self, name: str | None = None) -> Any:
+        return readers.true()
+
+    @autograph.unconverted
+    def get_value(self, name: str | None = None) -> Any:
+        return self._batch
+
+    @functools.cached_property
+    def _packed(self) -> Any:
+        with tf.init_scope():
+            return tf.experimental.Optional.from_value(self._batch)
+
+    @property
+    def _variant_tensor(self) -> Any:
+        return self._packed._variant_tensor
+
+    @property
+    def _element_spec(self) -> Any:
+        return self._packed.element_spec
+
+
+def _specialize_steps(model: Any) -> None:
+    for made in (model.train_function, model.test_function, model.predict_function):
+        steps = keras_steps.steps_of(made) if callable(made) else None
+        for step in (steps.on_batch, steps.on_iterator, steps.on_list) if steps else ():
+            if type(step) is tf.__internal__.function.Function:
+                mix_in(step, _KerasStep)
+                step._chosen = step_arguments.ChosenTraces()
+                if steps and step is steps.on_iterator and model.steps_per_execution == 1:
+                    step._on_batch = steps.on_batch
+
+
+class _KerasStep:
+    """For a tf.function that Keras calls on each step."""
+
+    _chosen: step_arguments.ChosenTraces
+    _on_batch: Any = None
+
+    @autograph.unconverted
+    @functions.filter_traceback
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and not self._run_functions_eagerly:
+            if self._on_batch and isinstance(args[0], _EagerIterator) and tf.executing_eagerly():
+                # Older releases of Keras fetch inside the step. At the end of the data, the ops
+                # that need no batch would still run, and count a step that never was.
+                batch, token = args[0].get_next(), step_arguments.fetched_for_keras.set(True)
+                try:
+                    return _Present(self._on_batch(batch))
+                finally:
+                    step_arguments.fetched_for_keras.reset(token)
+            concrete, tensors = self._chosen.lookup(self, self._function_cache, args[0])
+            if concrete is not None:
+                return concrete._call_flat(tensors, concrete.captured_inputs)
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]

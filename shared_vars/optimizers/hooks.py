@@ -1,0 +1,176 @@
+"""The methods that we wrap on a Keras 3 optimizer, and the path that each step takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shared_vars._tf import autograph, distribute, keras_checkpoints, keras_optimizers
+from shared_vars._tf.classes import wrap_method
+from shared_vars.optimizers import packing_report, reduction, rules, step
+from shared_vars.optimizers.packer import Packer
+from shared_vars.optimizers.plan import Options
+from shared_vars.settings import settings_of
+
+
+def install(optimizer: Any, off: str | None) -> Packer:
+    """Takes over an optimizer's `build` and steps. `off` says why it is not to be packed."""
+    packer = keras_optimizers.extension(optimizer)
+    if packer is None:
+        packer = Packer(off)
+        keras_optimizers.extend(optimizer, packer)
+        vars(optimizer)["report"] = functools.partial(packing_report.report_of, optimizer)
+        wrap_method(optimizer, "build", _build)
+        wrap_method(optimizer, "apply", _apply)
+        wrap_method(optimizer, "update_step", _update_step)
+        if type(optimizer).apply_gradients is not keras.optimizers.Optimizer.apply_gradients:
+            wrap_method(optimizer, "apply_gradients", _apply_gradients)
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            wrap_method(optimizer, "_tf_apply", _apply_scaled)
+    return packer
+
+
+def pack(optimizer: Any, options: Options) -> None:
+    """See `shared_vars.packed`."""
+    packer = install(optimizer, None)
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        pack(optimizer.inner_optimizer, options)
+    else:
+        packer.configure(optimizer, options)
+        keras_checkpoints.watch_restores(optimizer)
+
+
+def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
+    packer = keras_optimizers.extension(optimizer)
+    if optimizer.built:
+        return build(*args, **kwargs)
+    _restrict_inner_optimizers(optimizer)
+    if packer.reason(optimizer) is None and (args or kwargs):
+        variables = (*args, *kwargs.values())[0]
+        with keras_optimizers.creating_variables(optimizer):
+            packer.build(optimizer, lambda: build(*args, **kwargs), variables)
+    else:
+        build(*args, **kwargs)
+    keras_checkpoints.check_deferred_restore(optimizer)
+    return None
+
+
+def _restrict_inner_optimizers(optimizer: Any) -> None:
+    """An optimizer that we do not know may run the rules of those inside it on every device."""
+    reason = keras_optimizers.extension(optimizer).no_owners
+    if not _hands_steps_on(optimizer):
+        reason = reason or f"it is inside a {type(optimizer).__name__}"
+    for inner in keras_optimizers.inner_optimizers(optimizer):
+        packer = keras_optimizers.extension(inner)
+        if packer is not None and reason is not None:
+            packer.forbid_owners(inner, reason)
+            _restrict_inner_optimizers(inner)
+
+
+def _hands_steps_on(optimizer: Any) -> bool:
+    """Whether this is one of Keras's own wrappers, which leave the reduction to what they wrap."""
+    if type(optimizer) is keras.optimizers.LossScaleOptimizer:
+        return not keras_optimizers.inner_optimizers(optimizer.inner_optimizer)
+    return type(optimizer) in rules.built_in(["MultiOptimizer"])
+
+
+def _apply(
+    optimizer: Any, apply: Any, grads: Any, trainable_variables: Any = None, **rest: Any
+) -> Any:
+    given = None if trainable_variables is None else list(trainable_variables)
+    if not tf.executing_eagerly():
+        apply = autograph.converted(apply)
+    if given is not None and len(grads) and not optimizer.built:
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(given)
+        optimizer.built = True
+    variables = keras_optimizers.trained(optimizer) if given is None else given
+    # Keras has its own words for a bad call. A SavedModel holds Keras's step, on plain slots.
+    if not len(grads) or len(grads) != len(variables) or distribute.is_exporting():
+        return apply(grads, given, **rest)
+
+    scaled = type(optimizer) is keras.optimizers.LossScaleOptimizer
+    rule = optimizer.inner_optimizer if scaled else optimizer
+    packer = keras_optimizers.extension(rule)
+    if packer is not None and packer.has_owners:
+        scaler = optimizer if scaled else None
+        return _packed(
+            rule, grads, variables, functools.partial(step.on_owners, rule, packer, scaler)
+        )
+    if _sums_first(optimizer) and (scaled or not _hands_steps_on(optimizer)):
+        return _with_sums(
+            optimizer, grads, variables, lambda sums: _apply(optimizer, apply, sums, given, **rest)
+        )
+    if not scaled and any(store.unit.is_bucket for store in packer.stores):
+        return _packed(
+            rule, grads, variables, functools.partial(step.on_every_device, rule, packer)
+        )
+    return apply(grads, given, **rest)
+
+
+def _apply_gradients(optimizer: Any, apply_gradients: Any, grads_and_vars: Any, **rest: Any) -> Any:
+    """A subclass's own `apply_gradients` sees the gradients of the whole batch, too."""
+    pairs = list(grads_and_vars)
+    if not tf.executing_eagerly():
+        apply_gradients = autograph.converted(apply_gradients)
+    if not (pairs and _sums_first(optimizer)):
+        return apply_gradients(pairs, **rest)
+    grads, variables = zip(*pairs)
+    return _with_sums(
+        optimizer,
+        grads,
+        variables,
+        lambda sums: apply_gradients(list(zip(sums, variables)), **rest),
+    )
+
+
+def _apply_scaled(scaler: Any, apply: Any, grads: Any, trainable_variables: Any = None) -> None:
+    """Once the gradients are summed, each device sees an overflow by itself."""
+    alone = distribute.only_device() is not None
+    (scaler._common_apply if alone else apply)(grads, trainable_variables)
+
+
+def _update_step(optimizer: Any, update_step: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Our steps never come here. Code that does runs the rule on every device."""
+    packer = keras_optimizers.extension(optimizer)
+    if packer.has_owners and not distribute.is_exporting():
+        packer.forbid_owners(optimizer, "its update_step is called directly")
+    if not tf.executing_eagerly():
+        update_step = autograph.converted(update_step)
+    return update_step(*args, **kwargs)
+
+
+def _sums_first(optimizer: Any) -> bool:
+    """Whether this call has one replica's gradients, and is to follow one device's step."""
+    strategy = keras_optimizers.strategy_of(optimizer)
+    settings = settings_of(strategy)
+    return settings is not None and settings.like_one_device and distribute.in_replica_of(strategy)
+
+
+def _with_sums(
+    optimizer: Any, grads: Sequence[Any], variables: Sequence[Any], then: Callable[[Any], Any]
+) -> Any:
+    """The ordinary path: every replica gets the sums, and takes one device's step on its copies."""
+    strategy = keras_optimizers.strategy_of(optimizer)
+    sums = reduction.sum_everywhere(grads, variables)
+    if distribute.collective_ops(strategy.extended) is not None:
+        with distribute.as_device(strategy, distribute.index_of_own_parts()):
+            return then(sums)
+
+    @autograph.unconverted
+    def once(_: Any, sums: Any) -> Any:  # Without copies, as under central storage.
+        with distribute.as_device(strategy, 0):
+            return then(distribute.select(0, sums))
+
+    return tf.distribute.get_replica_context().merge_call(once, (sums,))
+
+
+def _packed(optimizer: Any, grads: Any, variables: Any, take: Callable[..., None]) -> None:
+    grads, variables = keras_optimizers.checked_gradients(optimizer, grads, variables)
+    keras_optimizers.extension(optimizer).stepped = True
+    with keras.name_scope(optimizer.name, caller=optimizer):
+        take(grads, variables)

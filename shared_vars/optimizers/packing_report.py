@@ -1,0 +1,167 @@
+"""What is packed, who owns what, and why the rest is left out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from shared_vars import reports
+from shared_vars._tf import keras_optimizers
+from shared_vars._tf.keras_optimizers import backing
+from shared_vars.optimizers.packer import Packer, nbytes
+from shared_vars.optimizers.plan import Unit
+
+
+@dataclasses.dataclass(frozen=True)
+class BucketReport:
+    """Variables that share one reduction and one update. `devices` hold their copies."""
+
+    variables: tuple[str, ...]
+    dtype: str
+    devices: tuple[str, ...]
+    nbytes: int
+    owner: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Skip:
+    """A variable that is updated on its own."""
+
+    variable: str
+    reason: str
+    owner: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceLoad:
+    """What one device holds and does. `slot_bytes` is None until the optimizer is built."""
+
+    weight_bytes: int
+    updated_variables: int
+    updated_bytes: int
+    slot_bytes: int | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class PackingReport(reports.Printable):
+    """Each variable is in a bucket or skipped. One that only some steps can pack is both."""
+
+    total: int
+    buckets: tuple[BucketReport, ...]
+    skipped: tuple[Skip, ...]
+    devices: dict[str, DeviceLoad] = dataclasses.field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def owners(self) -> dict[str, str]:
+        """For each variable that has one, the device that keeps its slots and updates it."""
+        owned = [(name, bucket.owner) for bucket in self.buckets for name in bucket.variables]
+        owned += [(skip.variable, skip.owner) for skip in self.skipped]
+        return {name: owner for name, owner in owned if owner is not None}
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**reports.as_json(self), "owners": self.owners}
+
+    def __str__(self) -> str:
+        if not self.total:
+            return "nothing is packed yet: the optimizer is not built"
+        packed = sum(len(bucket.variables) for bucket in self.buckets)
+        lines = [f"packed {packed} of {self.total} variables"]
+        for number, bucket in enumerate(self.buckets):
+            owner = f", owned by {_short(bucket.owner)}" if bucket.owner else ""
+            lines.append(
+                f"  bucket {number}: {len(bucket.variables)} {bucket.dtype} variables, "
+                f"{bucket.nbytes:,} bytes{owner}"
+            )
+        groups: dict[tuple[str, str | None], list[str]] = {}
+        for skip in self.skipped:
+            groups.setdefault((skip.reason, skip.owner), []).append(skip.variable)
+        for (reason, device), names in groups.items():
+            rest = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            owner = f", owned by {_short(device)}" if device else ""
+            lines.append(f"  skipped {', '.join(names[:3])}{rest}: {reason}{owner}")
+        if len(self.devices) > 1:
+            header = ("device", "weight bytes", "updates variables", "of bytes", "slot bytes")
+            rows = [
+                (_short(name), *("-" if x is None else f"{x:,}" for x in dataclasses.astuple(load)))
+                for name, load in self.devices.items()
+            ]
+            lines += [reports.table(header, rows), *self.notes]
+        return "\n".join(lines)
+
+
+def report_of(optimizer: Any, variables: Sequence[Any] = ()) -> PackingReport:
+    """An optimizer's report. One that is not built yet reports its plan for `variables`."""
+    inner = keras_optimizers.inner_optimizers(optimizer)
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return report_of(inner[0], variables)
+    if inner and optimizer.built and all(each.built for each in inner):
+        return _combined([report_of(each) for each in inner])
+
+    packer = keras_optimizers.extension(optimizer) or Packer(
+        "the optimizer was neither made under a strategy of shared_vars that packs, nor given to "
+        "packed()"
+    )
+    variables = keras_optimizers.trained(optimizer) if optimizer.built else variables
+    values, refusal = [backing(variable) for variable in variables], packer.reason(optimizer)
+    if refusal:
+        plan = tuple(Unit((at,), nbytes(value), refusal) for at, value in enumerate(values))
+    else:
+        plan = tuple(store.unit for store in packer.stores) or packer.plan(optimizer, variables)
+
+    strategy = keras_optimizers.strategy_of(optimizer)
+    names = [getattr(variable, "path", variable.name) for variable in variables]
+    rows = keras_optimizers.slots(optimizer).values()
+    buckets, skipped = [], {}
+    loads: dict[str, list[Any]] = {}
+    for unit in plan:
+        first = values[unit.members[0]]
+        devices = tuple(copy.device for copy in strategy.experimental_local_results(first))
+        owner = None if unit.owner is None else devices[unit.owner]
+        if unit.is_bucket:
+            members = tuple(names[at] for at in unit.members)
+            buckets.append(BucketReport(members, first.dtype.name, devices, unit.nbytes, owner))
+        for at in unit.members:
+            if reason := unit.reason or packer.apart.get(at):
+                skipped[at] = Skip(names[at], reason, owner)
+        slots = [row[at] for row in rows for at in unit.members if row[at] is not None]
+        work = len(unit.members), unit.nbytes, sum(nbytes(backing(slot)) for slot in slots)
+        for device in devices:
+            share = work if owner in (None, device) else (0, 0, 0)
+            loads.setdefault(device, []).append((unit.nbytes, *share))
+
+    no_owners = None if refusal else packer.owner_reason(optimizer, variables)
+    return PackingReport(
+        len(names),
+        tuple(buckets),
+        tuple(skipped[at] for at in sorted(skipped)),
+        {device: _total(shares, optimizer.built) for device, shares in loads.items()},
+        (f"Every device keeps all the slots: {no_owners}.",) if no_owners else (),
+    )
+
+
+def _total(shares: Sequence[Sequence[int]], built: bool) -> DeviceLoad:
+    weights, count, updated, slots = map(sum, zip(*shares))
+    return DeviceLoad(weights, count, updated, slots if built else None)
+
+
+def _combined(parts: Sequence[PackingReport]) -> PackingReport:
+    """The report of an optimizer that deals its variables out among others."""
+    loads: dict[str, list[Any]] = {}
+    for part in parts:
+        for device, load in part.devices.items():
+            loads.setdefault(device, []).append(dataclasses.astuple(load))
+    return PackingReport(
+        sum(part.total for part in parts),
+        tuple(bucket for part in parts for bucket in part.buckets),
+        tuple(skip for part in parts for skip in part.skipped),
+        {device: _total(shares, built=True) for device, shares in loads.items()},
+        tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+    )
+
+
+def _short(device: str) -> str:
+    return device.rpartition("device:")[2]

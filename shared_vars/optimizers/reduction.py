@@ -1,0 +1,146 @@
+"""Gets a step's gradients to where they are needed, and the new values back to every device."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import distribute, keras_optimizers
+from shared_vars._tf.keras_optimizers import backing
+from shared_vars.optimizers import rules
+from shared_vars.optimizers.packer import Packer
+from shared_vars.optimizers.storage import Store
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """What one gradient of a step is for: some members of a bucket, or one variable alone.
+
+    A member of a bucket is alone in a step in which its gradient cannot be laid beside the others.
+    """
+
+    store: Store
+    indices: tuple[int, ...]
+    joined: bool = False
+
+
+def gather_parts(
+    optimizer: Any, packer: Packer, gradients: Sequence[Any], variables: Sequence[Any]
+) -> tuple[list[Part], list[Any]]:
+    """A step's parts, and one replica's gradient for each. The gradients of a bucket are joined."""
+    given = collections.defaultdict(list)
+    for gradient, variable in zip(gradients, variables):
+        sparse = isinstance(gradient, (tf.IndexedSlices, tf.SparseTensor))
+        given[keras_optimizers.index(optimizer, variable)].append(
+            gradient if sparse else tf.convert_to_tensor(gradient)
+        )
+    parts, tensors = [], []
+    for store in packer.stores:
+        joined = {}
+        for index in filter(given.__contains__, store.variables):
+            first, *repeats = given[index]
+            if store.unit.is_bucket:
+                if optimizer.gradient_accumulation_steps:
+                    first = tf.convert_to_tensor(first)  # Keras adds it to a dense sum anyway.
+                reason = rules.gradient_reason(first, backing(store.variables[index]))
+                reason = "a step lists it twice" if repeats else reason
+                if keras_optimizers.decays(optimizer, store.variables[index]) != store.decays:
+                    reason = "its weight decay has changed"
+                if reason is None:
+                    joined[index] = first
+                    continue
+                packer.apart[index] = f"in some steps, {reason}"
+            parts += [Part(store, (index,))] * len(given[index])
+            tensors += given[index]
+        if joined:
+            parts.append(Part(store, tuple(joined), joined=True))
+            tensors.append(store.join(joined))
+    return parts, tensors
+
+
+def sum_everywhere(gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    """In a replica, each gradient of the whole batch. None stays None."""
+    replica = tf.distribute.get_replica_context()
+    results = list(gradients)
+    summed = []
+    for at, gradient in enumerate(gradients):
+        if gradient is None:
+            continue
+        if at < len(variables) and keras_optimizers.is_overwritten(variables[at]):
+            # Such a "gradient" is a float8 layer's largest magnitude, or the scale that follows.
+            results[at] = tf.reduce_max(replica.all_gather(tf.expand_dims(gradient, 0), 0), 0)
+        else:
+            summed.append(at)
+    if summed:
+        for at, total in zip(summed, replica.all_reduce("SUM", [results[at] for at in summed])):
+            results[at] = total
+    return results
+
+
+def sum_on_owners(
+    strategy: Any, parts: Sequence[Part], by_replica: Sequence[Sequence[Any]]
+) -> list[Any]:
+    """Across replicas, each part's gradient of the whole batch, on the part's owner."""
+    extended = strategy.extended
+    if strategy.num_replicas_in_sync == 1:
+        return list(by_replica[0])
+    values = [distribute.per_replica(shares) for shares in zip(*by_replica)]
+    owners = [part.store.unit.owner for part in parts]
+    local = strategy.num_replicas_in_sync == len(extended.worker_devices)
+    if local and not distribute.chooses_its_reductions(extended):
+        return [
+            distribute.select(0, extended.reduce_to("SUM", value, extended.worker_devices[owner]))
+            for value, owner in zip(values, owners)
+        ]
+    totals = extended.batch_reduce_to("SUM", [(value, value) for value in values])
+    return [strategy.experimental_local_results(x)[owner] for x, owner in zip(totals, owners)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """A unit's new value on its way from the owner. With `rows`, only those rows have changed."""
+
+    store: Store
+    rows: tf.Tensor | None = None
+
+    def read(self) -> tf.Tensor:
+        """What the current device has."""
+        target = backing(self.store.target)
+        return target.read_value() if self.rows is None else tf.gather(target, self.rows)
+
+    def blank(self) -> tf.Tensor:
+        """Zeros of the shape that `read` gives."""
+        target = backing(self.store.target)
+        if self.rows is None:
+            return tf.zeros(target.shape, target.dtype)
+        return tf.zeros([tf.size(self.rows), *target.shape[1:]], target.dtype)
+
+    def write(self, value: tf.Tensor) -> None:
+        """Gives the current device's copies what the owner has read."""
+        if self.rows is None:
+            self.store.receive(value)
+        else:
+            backing(self.store.target).scatter_update(tf.IndexedSlices(value, self.rows))
+
+
+def deliveries(
+    optimizer: Any, packer: Packer, parts: Sequence[Part], sums: Sequence[Any]
+) -> list[Delivery]:
+    """All that a step with these gradients changes."""
+    if rules.overwrites_with_averages(optimizer):
+        return [Delivery(store) for store in packer.stores]
+    changed: dict[Store, Delivery] = {}
+    for part, gradient in zip(parts, sums):
+        store = part.store
+        by_rows = (
+            isinstance(gradient, tf.IndexedSlices)
+            and store not in changed
+            and not store.unit.is_bucket
+            and rules.changes_only_given_rows(optimizer, store.target)
+        )
+        changed[store] = Delivery(store, gradient.indices if by_rows else None)
+    return list(changed.values())

@@ -1,0 +1,117 @@
+"""An optimizer's step, from top to bottom: join, reduce, check, update, and send out."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import distribute, keras_optimizers
+from shared_vars._tf.keras_optimizers import backing
+from shared_vars.optimizers import joint_updates, reduction
+from shared_vars.optimizers.packer import Packer
+from shared_vars.optimizers.reduction import Part
+from shared_vars.optimizers.update import Update
+
+
+def on_every_device(
+    optimizer: Any, packer: Packer, gradients: Sequence[Any], variables: Sequence[Any]
+) -> None:
+    """The step of a plan without owners. Keras reduces the joined gradients, if it has to."""
+    parts, tensors = reduction.gather_parts(optimizer, packer, gradients, variables)
+    update = Update(optimizer, packer.stores, parts, tensors)
+    keras_optimizers.with_each_copy(optimizer, [(s.target, s.load) for s in update.buckets])
+    update.run()
+    keras_optimizers.with_each_copy(optimizer, [(s.target, s.unload) for s in update.buckets])
+
+
+def on_owners(
+    optimizer: Any, packer: Packer, scaler: Any, gradients: Sequence[Any], variables: Sequence[Any]
+) -> None:
+    """The step of a plan with owners. `scaler` is the LossScaleOptimizer around it, if any."""
+    strategy = keras_optimizers.strategy_of(optimizer)
+    parts, tensors = reduction.gather_parts(optimizer, packer, gradients, variables)
+    step = _OwnedStep(strategy, optimizer, packer, scaler, parts)
+    if not distribute.in_replica_of(strategy):
+        step.update_all(tensors)
+    elif joint_updates.possible():
+        joint_updates.submit(
+            joint_updates.JointUpdate(step.reduce_and_update, step.used()), tensors
+        )
+    else:
+        step.update_in_replica(tensors)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OwnedStep:
+    strategy: Any
+    optimizer: Any
+    packer: Packer
+    scaler: Any
+    parts: Sequence[Part]
+
+    def used(self) -> list[tf.Variable]:
+        """Every real variable that the step reads or writes."""
+        owners = [self.optimizer] if self.scaler is None else [self.optimizer, self.scaler]
+        scalars = [backing(v) for owner in owners for v in keras_optimizers.other_state(owner)]
+        return scalars + [v for store in self.packer.stores for v in store.resources()]
+
+    def reduce_and_update(self, by_replica: Sequence[Sequence[Any]]) -> None:
+        self.update_all(reduction.sum_on_owners(self.strategy, self.parts, by_replica))
+
+    def update_all(self, sums: Sequence[Any]) -> None:
+        """Does every device's share of the step, and copies the new values between devices."""
+        devices = range(len(self.strategy.extended.worker_devices))
+        updates, measures = zip(*(self._prepare(device, sums) for device in devices))
+        measured = None if measures[0] is None else tf.add_n(measures)
+        for device in devices:
+            self._run(device, updates[device], measured)
+
+        deliveries = reduction.deliveries(self.optimizer, self.packer, self.parts, sums)
+        values = []
+        for delivery in deliveries:
+            with distribute.as_device(self.strategy, delivery.store.unit.owner or 0):
+                values.append(delivery.read())
+        for device in devices:
+            with distribute.as_device(self.strategy, device):
+                for delivery, value in zip(deliveries, values):
+                    if delivery.store.unit.is_bucket or delivery.store.unit.owner != device:
+                        delivery.write(value)
+
+    def update_in_replica(self, tensors: Sequence[Any]) -> None:
+        """Does one device's share where there is no `merge_call`, with all-reduces both ways."""
+        replica, device = tf.distribute.get_replica_context(), distribute.replica_index()
+        sums = replica.all_reduce("SUM", list(tensors))
+        # Every worker has owners that do the same work. Only the first worker's are heard.
+        sends = distribute.is_first_worker(self.strategy.extended)
+        update, measured = self._prepare(device, sums)
+        if measured is not None:
+            measured = replica.all_reduce("SUM", measured if sends else tf.zeros_like(measured))
+        self._run(device, update, measured)
+
+        deliveries = reduction.deliveries(self.optimizer, self.packer, self.parts, sums)
+        with distribute.as_device(self.strategy, device):
+            shares = [
+                each.read() if sends and each.store.unit.owner == device else each.blank()
+                for each in deliveries
+            ]
+        values = replica.all_reduce("SUM", shares)
+        with distribute.as_device(self.strategy, device):
+            for delivery, value in zip(deliveries, values):
+                delivery.write(value)
+
+    def _prepare(self, device: int, sums: Sequence[Any]) -> tuple[Update, tf.Tensor | None]:
+        stores = [store for store in self.packer.stores if store.unit.owner == device]
+        own = [at for at, part in enumerate(self.parts) if part.store.unit.owner == device]
+        with distribute.as_device(self.strategy, device):
+            parts, gradients = [self.parts[at] for at in own], [sums[at] for at in own]
+            update = Update(self.optimizer, stores, parts, gradients)
+            return update, update.measure(self.scaler)
+
+    def _run(self, device: int, update: Update, measured: tf.Tensor | None) -> None:
+        with distribute.as_device(self.strategy, device):
+            for bucket in update.buckets:
+                bucket.load()
+            update.run(self.scaler, measured)

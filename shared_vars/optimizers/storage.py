@@ -1,0 +1,156 @@
+"""Where the slots of each unit of a plan live.
+
+The optimizer keeps the slot objects that it made, in the same lists. Each becomes a view of the
+real storage, so whatever lists, saves or restores slots finds the plain optimizer's layout.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import keras_optimizers, keras_variables
+from shared_vars._tf.keras_optimizers import backing
+from shared_vars.optimizers import layout
+from shared_vars.optimizers.plan import Unit
+from shared_vars.optimizers.slot_views import Window
+
+
+class Store:
+    """One unit's variables and slots.
+
+    Attributes:
+        unit: The unit.
+        variables: Its variables by their position in the optimizer, in the order of `layout`.
+        decays: Whether weight decay applies to them.
+        layout: How they lie end to end in a bucket.
+        target: What the rule updates: the single variable, or a vector that holds a bucket's
+            values for the length of a step.
+        slots: For each of the optimizer's lists of slots, the slot of `target`.
+    """
+
+    def __init__(
+        self, optimizer: Any, unit: Unit, slots: Mapping[str, Sequence[Any]], *, move: bool = True
+    ) -> None:
+        """Without `move`, a bucket leaves its slots where they are and copies them in each step."""
+        self.unit = unit
+        self._strategy = keras_optimizers.strategy_of(optimizer)
+        trained = keras_optimizers.trained(optimizer)
+        shapes = {index: tuple(trained[index].shape) for index in unit.members}
+        order = sorted(unit.members, key=lambda index: (layout.stacking_key(shapes[index]), index))
+        self.variables = {index: trained[index] for index in order}
+        self._values = [
+            self._strategy.extended.value_container(backing(trained[index])) for index in order
+        ]
+        rows = {name: [row[index] for index in order] for name, row in slots.items()}
+        self.decays = keras_optimizers.decays(optimizer, trained[order[0]])
+        if not unit.is_bucket:
+            self.target = trained[order[0]]
+            self.slots = {name: self._keep_single(row[0]) for name, row in rows.items()}
+            return
+
+        self.layout = layout.Layout([shapes[index] for index in order])
+        edges = [0, *itertools.accumulate(math.prod(shapes[index]) for index in order)]
+        self._spans = dict(zip(order, map(range, edges, edges[1:])))
+        values = self._new_vector("values", self._values)
+        self.target = keras_optimizers.as_keras(optimizer, values)
+        self.slots = {}
+        self._copied: list[tuple[Any, Sequence[Any]]] = [(values, self._values)]
+        for name, row in rows.items():
+            vector = self._new_vector(name, [backing(slot) for slot in row])
+            self.slots[name] = keras_optimizers.as_keras(optimizer, vector)
+            # Keras's callbacks hand averages to the strategy, and TensorFlow's takes no view.
+            if not move or (name == keras_optimizers.AVERAGES and unit.owner is None):
+                self._copied.append((vector, row))
+                continue
+            for index, slot in zip(order, row):
+                self._show(slot, vector, self._spans[index])
+
+    def member(self, index: int, vector: Any) -> Window:
+        """One variable's part of this bucket's `target`, or of one of its `slots`."""
+        shape = tuple(self.variables[index].shape)
+        return Window(backing(vector), self._spans[index], shape, self.variables[index].name)
+
+    def join(self, gradients: Mapping[int, tf.Tensor]) -> tf.Tensor:
+        """One vector from some members' gradients, with zeros for the others."""
+        parts = []
+        for index, value in zip(self.variables, self._values):
+            part = gradients[index] if index in gradients else tf.zeros(value.shape, value.dtype)
+            exact = part.shape.is_fully_defined()
+            parts.append(part if exact else tf.ensure_shape(part, value.shape))
+        return self.layout.join(parts)
+
+    def mask(self, indices: Sequence[int]) -> tf.Tensor:
+        """A vector that is true where these members lie."""
+        sizes = [len(span) for span in self._spans.values()]
+        chosen = set(indices)
+        return tf.repeat([index in chosen for index in self._spans], sizes)
+
+    def load(self) -> None:
+        """Fills a bucket's vectors on the current device, before its update."""
+        for vector, parts in self._copied:
+            keras_variables.assign_here(vector, self.layout.join(list(map(backing, parts))))
+
+    def unload(self) -> None:
+        """Passes a bucket's vectors on to its variables on the current device, after its update."""
+        for vector, parts in self._copied:
+            self._spread(tf.convert_to_tensor(vector), parts)
+
+    def receive(self, value: tf.Tensor) -> None:
+        """Gives the current device's copies the value of the owner's `target`."""
+        if self.unit.is_bucket:
+            self._spread(value, self._values)
+        else:
+            keras_variables.assign_here(self._values[0], value)
+
+    def resources(self) -> list[tf.Variable]:
+        """Every real variable that an update of this unit uses."""
+        own = [slot for slot in (self.target, *self.slots.values()) if slot is not None]
+        return [*self._values, *map(backing, own)]
+
+    def _spread(self, vector: tf.Tensor, variables: Sequence[Any]) -> None:
+        for variable, part in zip(variables, self.layout.split(vector)):
+            keras_variables.assign_here(backing(variable), part)
+
+    def _keep_single(self, slot: Any) -> Any:
+        if slot is None or self.unit.owner is None:
+            return slot
+        storage = self._new_variable(backing(slot).name, lambda: backing(slot).read_value())
+        kept = keras_variables.with_value(slot, storage)
+        self._show(slot, storage, None)
+        return kept
+
+    def _show(self, slot: Any, storage: tf.Variable, span: range | None) -> None:
+        name, shape = backing(slot).name, tuple(slot.shape)
+        window = Window(storage, span, shape, name, self.unit.owner, self._strategy)
+        keras_variables.rehouse(slot, window)
+
+    def _new_vector(self, name: str, parts: Sequence[Any]) -> tf.Variable:
+        return self._new_variable(f"packed_{name.strip('_')}", lambda: self.layout.join(parts))
+
+    def _new_variable(self, name: str, initial_value: Any) -> tf.Variable:
+        name = name.partition(":")[0]
+        if self.unit.owner is not None:
+            device = self._strategy.extended.worker_devices[self.unit.owner]
+            return keras_variables.plain_variable(initial_value, name, device)
+        with tf.device(self._values[0].device):
+            value = initial_value()
+        with self._strategy.scope(), self._strategy.extended.colocate_vars_with(self._values[0]):
+            return tf.Variable(value, trainable=False, name=name)
+
+
+def mirror(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Gives each of these Keras variables the storage that the strategy would have given it."""
+    strategy = keras_optimizers.strategy_of(optimizer)
+    for variable in variables:
+        old = backing(variable)
+        value, name = old.read_value(), old.name.partition(":")[0]
+        with strategy.scope():
+            new = tf.Variable(
+                value, trainable=old.trainable, name=name, aggregation=old.aggregation
+            )
+        keras_variables.rehouse(variable, new)

@@ -1,0 +1,227 @@
+"""Runs Keras's own step on the units of a plan.
+
+A stand-in for the optimizer knows each bucket as one variable. So loss scaling, accumulation,
+clipping, the rule and averaging are all Keras's code, and run once for each unit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shared_vars._tf import autograph, keras_optimizers, keras_variables
+from shared_vars._tf.keras_optimizers import Entry, backing
+from shared_vars.optimizers.fused import FusedAdam
+from shared_vars.optimizers.reduction import Part
+from shared_vars.optimizers.slot_views import Nothing
+from shared_vars.optimizers.storage import Store
+
+
+class Update:
+    """One step for some stores, given the gradient of each of their parts.
+
+    Attributes:
+        buckets: The buckets that must be loaded before `run` and passed on after it. One that
+            has no owner, and that only the rule uses, sees to that itself.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        stores: Sequence[Store],
+        parts: Sequence[Part],
+        gradients: Sequence[Any],
+    ) -> None:
+        self._optimizer = optimizer
+        self._parts, self._gradients = list(parts), list(gradients)
+        self._fused = FusedAdam(optimizer)
+        self._global_norm: tf.Tensor | None = None
+        self._latest: dict[str, tf.Tensor] = {}  # By device, the bucket that was updated last.
+        used = {part.store for part in parts if not _only_for_the_rule(part)}
+        # Keras uses averages and accumulators outside the rule.
+        everything = optimizer.use_ema or optimizer.gradient_accumulation_steps
+        self.buckets = [s for s in stores if s.unit.is_bucket and (everything or s in used)]
+
+        units = {store: self._entry_of_unit(store) for store in stores}
+        self._entries = [
+            units[part.store] if part.joined or not part.store.unit.is_bucket else self._alone(part)
+            for part in parts
+        ]
+        if not parts:  # The device must still count the step, and keep its averages.
+            nothing = Nothing(backing(keras_optimizers.state(optimizer)[0]))
+            idle = keras_optimizers.as_keras(optimizer, nothing)
+            slots = dict.fromkeys(keras_optimizers.slots(optimizer), idle)
+            self._entries, self._gradients = [Entry(idle, None, slots, False)], [tf.zeros([0])]
+        self._by_key = {
+            keras_optimizers.key(optimizer, entry.variable): (part, entry)
+            for part, entry in zip(parts, self._entries)
+        }
+        self._stand_in = keras_optimizers.stand_in(
+            optimizer,
+            list(units.values()),
+            self._entries,
+            update=self._update,
+            clip=self._clip,
+        )
+        self._attach_constraints()
+
+    def measure(self, scaler: Any) -> tf.Tensor | None:
+        """What all devices must add up before any can go on, if anything.
+
+        That is whether a gradient is not finite, and the square of the norm that will be clipped.
+        """
+        optimizer, clipped = self._optimizer, self._clips_globally()
+        if scaler is None and not clipped:
+            return None
+        failed = (
+            0.0 if scaler is None else tf.cast(~scaler.check_finite(self._gradients), "float32")
+        )
+        squares = [tf.zeros([])]
+        for gradient, entry in zip(self._gradients, self._entries) if clipped else ():
+            scale = optimizer.loss_scale_factor if scaler is None else scaler.dynamic_scale
+            gradient = gradient if scale is None else keras.ops.divide(gradient, scale)
+            if steps := optimizer.gradient_accumulation_steps:
+                gradient = (gradient + keras_optimizers.accumulator(entry.slots)) / steps
+            values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+            squares.append(2 * tf.nn.l2_loss(tf.cast(values, tf.float32)))
+        return tf.stack([failed, tf.add_n(squares)])
+
+    def run(self, scaler: Any = None, measured: tf.Tensor | None = None) -> None:
+        """Takes the step. `measured` is the sum of `measure` over the devices, if they share it."""
+        variables = [entry.variable for entry in self._entries]
+        if measured is not None and self._clips_globally():
+            self._global_norm = tf.sqrt(measured[1])
+        if scaler is None or measured is None:
+            self._stand_in.apply(self._gradients, variables)
+        else:
+            finite = tf.equal(measured[0], 0)
+            keras_optimizers.apply_scaled(
+                scaler, self._stand_in, finite, self._gradients, variables
+            )
+
+    def _clips_globally(self) -> bool:
+        return (self._optimizer.global_clipnorm or 0) > 0 and not self._optimizer.clipnorm
+
+    def _entry_of_unit(self, store: Store) -> Entry:
+        if not store.unit.is_bucket:
+            decays = keras_optimizers.decays(self._optimizer, store.target)
+            return Entry(store.target, store.unit.members[0], store.slots, decays)
+        return Entry(keras_variables.with_value(store.target), None, store.slots, store.decays)
+
+    def _alone(self, part: Part) -> Entry:
+        """A member of a bucket, with views of the bucket's slots for its own."""
+        (index,), store = part.indices, part.store
+        as_keras = functools.partial(keras_optimizers.as_keras, self._optimizer)
+        slots = {name: as_keras(store.member(index, slot)) for name, slot in store.slots.items()}
+        variable = store.variables[index]
+        decays = keras_optimizers.decays(self._optimizer, variable)
+        return Entry(as_keras(backing(variable)), index, slots, decays)
+
+    def _attach_constraints(self) -> None:
+        """Gives one entry of each bucket a constraint that applies those of the members.
+
+        Keras applies a variable's constraint last, and not at all in a step that it skips.
+        """
+        found: dict[Store, tuple[Any, set[int]]] = {}
+        for part, entry in zip(self._parts, self._entries):
+            store = part.store
+            some = {i for i in part.indices if store.variables[i].constraint is not None}
+            if some and store.unit.is_bucket:
+                found.setdefault(store, (entry.variable, set()))[1].update(some)
+        for store, (variable, indices) in found.items():
+            variable.constraint = _MemberConstraints(store, indices)
+
+    @autograph.unconverted
+    def _clip(self, clip: Any, gradients: Sequence[Any]) -> list[Any]:
+        """`clip` is Keras's, which takes every gradient for a variable's own."""
+        if not self._parts:
+            return list(gradients)
+        if self._global_norm is not None:
+            limit, norm = self._optimizer.global_clipnorm, self._global_norm
+            scale = limit / tf.maximum(norm, limit) + (norm - norm)  # NaN, if the norm is infinite.
+            return [tf.convert_to_tensor(g) * tf.cast(scale, g.dtype) for g in gradients]
+        # A long sum in 16 bits would lose too much.
+        short = self._clips_globally() and any(g.dtype.size < 4 for g in gradients)
+        if not (self._optimizer.clipnorm or short):
+            return clip(gradients)
+        pieces = [
+            part.store.layout.split(gradient) if part.joined else [gradient]
+            for part, gradient in zip(self._parts, gradients)
+        ]
+        clipped = tf.nest.pack_sequence_as(pieces, list(clip(tf.nest.flatten(pieces))))
+        return [
+            part.store.layout.join(some) if part.joined else some[0]
+            for part, some in zip(self._parts, clipped)
+        ]
+
+    @autograph.unconverted
+    def _update(self, rule: Any, gradient: Any, variable: Any, rate: Any) -> None:
+        """Decays and updates one device's copy of a variable. `rule` is Keras's `update_step`."""
+        if not self._parts:
+            return
+        part, entry = self._by_key[keras_optimizers.key(self._optimizer, variable)]
+        if not part.joined or part.store in self.buckets:
+            self._decay_and_apply(rule, part, entry, gradient, variable, rate)
+            return
+        # Taking one bucket at a time keeps only that one's copies and temporaries in memory.
+        earlier = [self._latest[variable.device]] if variable.device in self._latest else []
+        with tf.control_dependencies([gradient, *earlier]):
+            part.store.load()
+            self._decay_and_apply(rule, part, entry, gradient, variable, rate)
+            part.store.unload()
+            self._latest[variable.device] = variable.read_value()
+
+    def _decay_and_apply(
+        self, rule: Any, part: Part, entry: Entry, gradient: Any, variable: Any, rate: Any
+    ) -> None:
+        store, kept = part.store, []
+        alone = store.unit.is_bucket and not part.joined
+        if alone:
+            member = store.member(part.indices[0], store.target)
+            variable = keras_variables.standing_for(member, backing(entry.variable))
+        elif part.joined and len(part.indices) < len(store.variables):
+            vectors = [variable, *map(backing, keras_optimizers.of_the_rule(store.slots))]
+            kept = [(vector, tf.identity(vector)) for vector in vectors]
+
+        if entry.decays and not keras_optimizers.has_own_decay(self._optimizer):
+            decay, lr = (tf.cast(x, variable.dtype) for x in (self._optimizer.weight_decay, rate))
+            value = tf.convert_to_tensor(variable)
+            exact = variable.dtype.size < 4  # The product of the two could vanish in 16 bits.
+            variable.assign(value - (value * decay * lr if exact else value * (decay * lr)))
+        if not store.unit.is_bucket and self._fused.applies(gradient, variable):
+            self._fused.update(gradient, variable, entry.slots, rate)
+        else:
+            rule(gradient, variable, rate)
+
+        present = store.mask(part.indices) if kept else None
+        for vector, before in kept:
+            vector.assign(tf.where(present, tf.convert_to_tensor(vector), before))
+
+
+def _only_for_the_rule(part: Part) -> bool:
+    members = part.store.variables.values()
+    unconstrained = all(member.constraint is None for member in members)
+    return part.joined and part.store.unit.owner is None and unconstrained
+
+
+class _MemberConstraints(keras.constraints.Constraint):
+    """Applies some members' own constraints to their parts of a bucket."""
+
+    def __init__(self, store: Store, indices: set[int]) -> None:
+        self._store, self._indices = store, indices
+
+    def __call__(self, variable: Any) -> Any:
+        store = self._store
+        vector = backing(store.target)
+        pieces = store.layout.split(tf.convert_to_tensor(vector))
+        for at, (index, member) in enumerate(store.variables.items()):
+            if index in self._indices:
+                pieces[at] = member.constraint(pieces[at])
+        if backing(variable) is vector:
+            return store.layout.join(pieces)
+        vector.assign(store.layout.join(pieces))
+        return variable  # A member that is alone in this step. The bucket will overwrite it.

@@ -1,0 +1,1 @@
+"""The workers of a cluster: their arrival, the messages between them, and their agreement."""
