@@ -27,12 +27,12 @@ class Settings:
         pack: bool | None = None,
         trace_once: bool | None = None,
     ) -> Settings:
-        """Checks the arguments. Those that are None follow `like_one_device`."""
+        """Checks the arguments. If None, `pack` follows `like_one_device`; `trace_once` is off."""
         switches = {
             "like_one_device": like_one_device,
             "sync_batch_norm": sync_batch_norm,
             "pack": like_one_device if pack is None else pack,
-            "trace_once": like_one_device if trace_once is None else trace_once,
+            "trace_once": False if trace_once is None else trace_once,
         }
         for name, value in switches.items():
             if not isinstance(value, bool):

@@ -1,12 +1,13 @@
-"""Traces a step once for all replicas, where that cannot change what it computes.
+"""Traces a step once for all replicas, if the strategy has `trace_once=True`.
 
-`python_checks` first shows that the step's Python does the same each time and leaves nothing
-behind. So a trace that later turns out to be unfit can be dropped, and each replica then traces.
+With that option the user promises that it does not matter how often the step's Python runs. So a
+trace that turns out not to suit every replica is dropped, and each replica then traces the step.
 """
 
 from __future__ import annotations
 
 import collections
+import traceback
 import weakref
 from typing import Any
 
@@ -20,7 +21,6 @@ from shared_vars._tf import (
     keras_compiling,
 )
 from shared_vars.settings import settings_of
-from shared_vars.shared_traces import python_checks
 from shared_vars.shared_traces.arguments import Arguments
 from shared_vars.shared_traces.refusal import CannotShare
 from shared_vars.shared_traces.shared_trace import SharedTrace
@@ -31,7 +31,14 @@ _history: weakref.WeakKeyDictionary[Any, collections.deque[TracedRun]] = weakref
 
 
 def run(
-    strategy: Any, each_replica: Any, fn: Any, args: Any, kwargs: Any, keras_step: Any = None
+    strategy: Any,
+    each_replica: Any,
+    fn: Any,
+    args: Any,
+    kwargs: Any,
+    keras_step: Any = None,
+    *,
+    original: Any = None,
 ) -> Any:
     """Returns what `strategy.run(fn, args, kwargs)` does.
 
@@ -42,23 +49,23 @@ def run(
         args: Its arguments, which may be distributed.
         kwargs: Likewise.
         keras_step: If `fn` stands for a step of a Keras model, the model and the method's name.
+        original: If `fn` wraps the user's step, that step. The report shows its name.
     """
     if tf.executing_eagerly():
         return each_replica(fn, args, kwargs)
     replicas = len(strategy.extended.worker_devices)
     history = _history.setdefault(strategy, collections.deque(maxlen=_RUNS_KEPT))
-    name = keras_step[1] if keras_step else python_checks.name_of(fn)
+    name = keras_step[1] if keras_step else _name_of(fn if original is None else original)
     try:
         _check_setting(strategy)
         arguments = Arguments(args, kwargs, replicas)
-        likes = [arguments.first_like(index) for index in range(replicas)]
-        if len(set(likes)) == replicas:
+        first_alike = [arguments.first_with_same_types(index) for index in range(replicas)]
+        if len(set(first_alike)) == replicas:
             raise CannotShare("no two replicas have arguments of the same shapes")
-        guard = python_checks.check(fn, arguments.examples(), keras_step)
     except CannotShare as refusal:
         history.append(TracedRun(name, replicas, replicas, str(refusal)))
-        likes = []
-    if not likes:
+        first_alike = []
+    if not first_alike:
         return each_replica(fn, args, kwargs)
 
     step = autograph.converted(fn)
@@ -70,18 +77,18 @@ def run(
         index = distribute.replica_index()
         if index == 0:  # The replicas' threads take turns, in order.
             try:
-                with guard:
-                    made = {
-                        x: SharedTrace(strategy, step, arguments, x, xla=xla)
-                        for x in sorted({*likes})
-                    }
+                made = {
+                    x: SharedTrace(strategy, step, arguments, x, xla=xla)
+                    for x in sorted(set(first_alike))
+                }
                 traces.update(made)
                 compiled = all(trace.compiled for trace in made.values())
                 history.append(TracedRun(name, replicas, len(traces), compiled=compiled))
             except CannotShare as refusal:
                 func_graphs.forget_first_traces(refusal)
+                _reset_interrupted_builds(refusal)
                 history.append(TracedRun(name, replicas, replicas, str(refusal)))
-        return traces[likes[index]].call(index) if traces else step(*args, **kwargs)
+        return traces[first_alike[index]].call(index) if traces else step(*args, **kwargs)
 
     return each_replica(replica, args, kwargs)
 
@@ -89,6 +96,24 @@ def run(
 def report(strategy: Any) -> TracingReport:
     """Whether the strategy's latest traced runs shared a trace, and why not."""
     return TracingReport(tuple(_history.get(strategy, ())))
+
+
+def _reset_interrupted_builds(refusal: CannotShare) -> None:
+    """Has the next trace run each `build` that the refusal ended.
+
+    A Keras optimizer, like any layer that starts with `super().build`, counts as built before it
+    makes its first variable.
+    """
+    for frame, _ in traceback.walk_tb(refusal.__traceback__):
+        owner = frame.f_locals.get("self")
+        in_build = frame.f_code.co_name in ("build", "tf__build")  # AutoGraph adds the prefix.
+        if in_build and getattr(owner, "built", False):
+            vars(owner)["built"] = False
+
+
+def _name_of(fn: Any) -> str:
+    step = func_graphs.without_autograph(fn)
+    return getattr(step, "__name__", type(step).__name__)
 
 
 def _check_setting(strategy: Any) -> None:

@@ -21,18 +21,13 @@ class Arguments:
     def __init__(self, args: Any, kwargs: Any, replicas: int) -> None:
         self._structure = args, kwargs
         self._leaves = tf.nest.flatten(self._structure)
-        self._common = [leaf for leaf in self._leaves if not _differs(leaf)]
         differing = [leaf for leaf in self._leaves if _differs(leaf)]
         self._parts = [distribute.select(index, differing) for index in range(replicas)]
         for part in tf.nest.flatten(self._parts):
             _check(part)
         self._specs = [tf.nest.map_structure(_spec, parts) for parts in self._parts]
 
-    def examples(self) -> list[Any]:
-        """The leaves that the first replica gets."""
-        return [*self._common, *self._parts[0]]
-
-    def first_like(self, index: int) -> int:
+    def first_with_same_types(self, index: int) -> int:
         """The first replica whose arguments have the same types and shapes as this one's."""
         return self._specs.index(self._specs[index])
 
@@ -41,11 +36,11 @@ class Arguments:
         return all(specs == self._specs[0] for specs in self._specs)
 
     def tensors(self, index: int) -> list[Any]:
-        """What one replica gets of its own."""
+        """One replica's parts of the distributed arguments, as a flat list."""
         return [x for x in self._flat(index) if x is not None]
 
     def filled(self, index: int, tensors: Sequence[Any]) -> tuple[Any, Any]:
-        """One replica's `args` and `kwargs`, with other tensors for its own."""
+        """One replica's `args` and `kwargs`, with `tensors` in place of `self.tensors(index)`."""
         given = iter(tensors)
         flat = [None if x is None else next(given) for x in self._flat(index)]
         parts = iter(tf.nest.pack_sequence_as(self._parts[index], flat, expand_composites=True))

@@ -14,7 +14,7 @@ from shared_vars.shared_traces.refusal import CannotShare
 
 
 class Deferred(NamedTuple):
-    """An update that was handed over when the trace had `position` ops."""
+    """An update that the step submitted when the trace had `position` ops."""
 
     update: JointUpdate
     tensors: list[Any]
@@ -26,12 +26,12 @@ class AnyReplica(tf.distribute.ReplicaContext):
 
     Args:
         strategy: The strategy.
-        stand_in: The local index of the replica whose variables the trace will capture.
+        traced_replica: The local index of the replica whose variables the trace will capture.
         number: The replica's id, as an input of the trace.
     """
 
-    def __init__(self, strategy: Any, stand_in: int, number: Any) -> None:
-        super().__init__(strategy, strategy.extended._get_replica_id_in_sync_group(stand_in))
+    def __init__(self, strategy: Any, traced_replica: int, number: Any) -> None:
+        super().__init__(strategy, strategy.extended._get_replica_id_in_sync_group(traced_replica))
         self._replica_id_in_sync_group = number
         self._graph = tf.compat.v1.get_default_graph()
         self.deferred: list[Deferred] = []
@@ -41,6 +41,11 @@ class AnyReplica(tf.distribute.ReplicaContext):
         """Ends the trace. The reason is kept, in case a bare `except` catches it."""
         self.refusal = CannotShare(reason)
         raise self.refusal
+
+    @autograph.unconverted
+    def create_variable(self, next_creator: Any, **kwargs: Any) -> NoReturn:
+        """A variable creator. The ops that initialize a variable must run only once."""
+        self.refuse("it makes variables")
 
     def can_defer(self) -> bool:
         return tf.compat.v1.get_default_graph() is self._graph

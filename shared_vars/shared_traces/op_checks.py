@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import func_graphs
+from shared_vars._tf import distribute, func_graphs
 from shared_vars.shared_traces.hooks import Deferred
 from shared_vars.shared_traces.refusal import CannotShare
 
-# Stateful ops that take no resource, and whose order among the replicas cannot be seen.
+# Stateful ops that take no resource, and that may run in any order among the replicas.
 _HARMLESS = (
     *("Assert", "Case", "CheckNumerics", "CudnnRNN", "If", "StatefulPartitionedCall", "While"),
     *func_graphs.UNORDERED_RANDOM_OPS,
@@ -35,10 +35,16 @@ def check_ops(graph: Any, strategy: Any) -> list[Any]:
         # Another worker may be unable to share, and its `merge_call` packs reductions otherwise.
         if several_workers and op.type.startswith("Collective"):
             raise CannotShare("its collectives must match those of the other workers")
+        if op.type.startswith("Collective") and distribute.chooses_its_reductions(
+            strategy.extended
+        ):
+            raise CannotShare("its reductions must go through the strategy's cross_device_ops")
         if _is_seeded(op):
             raise CannotShare(f"its {op.type} is seeded, and each replica needs its own seed")
         if not op.type.startswith(_HARMLESS) and all(x.dtype != tf.resource for x in op.inputs):
-            raise CannotShare(f"its {op.type} has an effect that the replicas take turns at")
+            raise CannotShare(
+                f"its {op.type} has a side effect, which must keep the replicas' order"
+            )
     return ops
 
 

@@ -4,4 +4,4 @@ from __future__ import annotations
 
 
 class CannotShare(BaseException):
-    """Its message is the reason. It is no `Exception`, so that a step's own handlers let it by."""
+    """Its message is the reason. It is not an `Exception`, so a step's handlers do not catch it."""

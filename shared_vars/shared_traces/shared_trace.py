@@ -23,7 +23,7 @@ class SharedTrace:
         strategy: The strategy.
         fn: The step.
         arguments: Its arguments.
-        like: The replica whose arguments give the trace its shapes.
+        example: The replica whose arguments give the trace its shapes.
         xla: Whether to compile the trace, if it suits XLA. `compiled` then says so.
 
     Raises:
@@ -31,18 +31,25 @@ class SharedTrace:
     """
 
     def __init__(
-        self, strategy: Any, fn: Callable[..., Any], arguments: Arguments, like: int, *, xla: bool
+        self,
+        strategy: Any,
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        example: int,
+        *,
+        xla: bool,
     ) -> None:
         self._strategy, self._arguments = strategy, arguments
         devices = [tf.DeviceSpec.from_string(x) for x in strategy.extended.worker_devices]
-        # Ops are told from those that were sent to the host by the stand-in's device.
-        self._stand_in = max(
+        # The trace is made as a replica that is not on the host. Its ops can then be told, by
+        # their device, from those that the step places on the host on purpose.
+        self._traced_replica = max(
             at for at, x in enumerate(devices) if (x.device_type, x.device_index) != ("CPU", 0)
         )
-        self._unplacer = _Unplacer(devices[self._stand_in])
-        graph = func_graphs.trace("replica_step", lambda: self._trace(fn, like))
+        self._device_eraser = _DeviceEraser(devices[self._traced_replica])
+        graph = func_graphs.trace("replica_step", lambda: self._trace(fn, example))
         for op in graph.get_operations():
-            if self._unplacer.covers(op.device):
+            if self._device_eraser.covers(op.device):
                 func_graphs.clear_device(op)
 
         self._captures = [x for x, inner in graph.captures if inner.op.type == "Placeholder"]
@@ -75,60 +82,58 @@ class SharedTrace:
                 func_graphs.watch(copies[index])
             inputs.append(capture if copies is None else copies[index].handle)
         outputs = iter(self._functions[index](inputs))
-        result, handed_over = tf.nest.map_structure(
+        result, submitted = tf.nest.map_structure(
             lambda leaf: self._rebuilt(leaf, outputs), self._results
         )
-        for update, tensors in zip(self._updates, handed_over):
+        for update, tensors in zip(self._updates, submitted):
             joint_updates.submit(update, tensors)
         return result
 
-    def _trace(self, fn: Callable[..., Any], like: int) -> list[Any]:
+    def _trace(self, fn: Callable[..., Any], example: int) -> list[Any]:
         graph = self._graph = tf.compat.v1.get_default_graph()
         graph.serves_one_caller = True  # Collectives then take their group key from the caller.
         graph.serves_every_replica = self._arguments.are_alike()  # They then check no sizes.
         number = tf.compat.v1.placeholder(tf.int32, [], "replica_id")
         self._inputs = [number]
-        for tensor in self._arguments.tensors(like):
+        for tensor in self._arguments.tensors(example):
             self._inputs.append(tf.compat.v1.placeholder(tensor.dtype, tensor.shape, "argument"))
             func_graphs.copy_handle_data(tensor, self._inputs[-1])
-        args, kwargs = self._arguments.filled(like, self._inputs[1:])
+        args, kwargs = self._arguments.filled(example, self._inputs[1:])
 
-        context = AnyReplica(self._strategy, self._stand_in, number)
+        context = AnyReplica(self._strategy, self._traced_replica, number)
 
-        def creator(*args: Any, **kwargs: Any) -> Any:
-            context.refuse("it makes variables")
-
-        with context, graph.device(self._unplacer), tf.variable_creator_scope(creator):
+        creator = tf.variable_creator_scope(context.create_variable)
+        with context, graph.device(self._device_eraser), creator:
             result = fn(*args, **kwargs)
         if context.refusal:
             raise context.refusal
         self._deferred, self._ops = context.deferred, graph.get_operations()
         self._results = result, [deferred.tensors for deferred in context.deferred]
         leaves = tf.nest.flatten(self._results)
-        outputs = [x for leaf in leaves for x in _parts(leaf) if self._is_own(x)]
+        outputs = [x for leaf in leaves for x in _parts(leaf) if self._is_traced_here(x)]
         return outputs or [number]  # A RemoteCall must return something.
 
-    def _is_own(self, value: Any) -> bool:
+    def _is_traced_here(self, value: Any) -> bool:
         return tf.is_symbolic_tensor(value) and value.graph is self._graph
 
     def _rebuilt(self, leaf: Any, outputs: Any) -> Any:
         parts = _parts(leaf)
-        if not any(map(self._is_own, parts)):
+        if not any(map(self._is_traced_here, parts)):
             return leaf
-        parts = [next(outputs) if self._is_own(x) else x for x in parts]
+        parts = [next(outputs) if self._is_traced_here(x) else x for x in parts]
         return tf.nest.pack_sequence_as(leaf, parts, expand_composites=True)
 
     def _copies_of_captures(self) -> dict[int, Sequence[Any]]:
         """By a captured handle's id, the variable that each replica uses in its place."""
         tokens = func_graphs.ordering_tokens(self._strategy.extended)
-        copies: dict[int, Sequence[Any]] = {id(tokens[self._stand_in].handle): tokens}
+        copies: dict[int, Sequence[Any]] = {id(tokens[self._traced_replica].handle): tokens}
         for handle in self._captures:
             variable = func_graphs.variable_of(handle)
             if variable is not None:
                 values = variable.values
                 if variable.distribute_strategy is not self._strategy:
                     raise CannotShare(f"{variable.name} belongs to another strategy")
-                if values[self._stand_in].handle is not handle:
+                if values[self._traced_replica].handle is not handle:
                     raise CannotShare(f"it uses one particular copy of {variable.name}")
                 copies[id(handle)] = values
             elif _is_resource(handle) and id(handle) not in copies and self._may_be_a_copy(handle):
@@ -136,7 +141,7 @@ class SharedTrace:
         return copies
 
     def _may_be_a_copy(self, handle: Any) -> bool:
-        return self._unplacer.covers(handle.device)
+        return self._device_eraser.covers(handle.device)
 
 
 def _is_resource(tensor: Any) -> bool:
@@ -157,10 +162,10 @@ def _parts(leaf: Any) -> list[Any]:
     raise CannotShare(f"it returns a {type(leaf).__name__} that a function cannot return")
 
 
-class _Unplacer:
-    """A device function that leaves to the caller's device what is placed on the stand-in's.
+class _DeviceEraser:
+    """A device function that removes one device from ops, so that they run on their caller's.
 
-    Nested functions inherit it, and TensorFlow keeps their traces apart by it.
+    Nested functions inherit it, so TensorFlow does not reuse their traces outside the shared one.
     """
 
     def __init__(self, device: tf.DeviceSpec) -> None:

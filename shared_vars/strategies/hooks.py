@@ -40,7 +40,9 @@ class _AnyStrategy:
         if isinstance(fn, tf.__internal__.function.Function) and not self._compiled_apart(fn):
             return self._traced_run(fn)(*args, **kwargs)
         strategy = self._container_strategy()
-        replicate = functools.partial(shared_traces.run, strategy, self._run_each_replica)
+        replicate = functools.partial(
+            shared_traces.run, strategy, self._run_each_replica, original=fn
+        )
         return steps.run(strategy, replicate, fn, args, kwargs)
 
     def _create_variable(self: Any, next_creator: Any, **kwargs: Any) -> Any:

@@ -29,10 +29,11 @@ class StrategyMixin:
     Args:
         merge: "auto", "all" or "off", for every `tf.function` that uses the strategy's variables.
         like_one_device: Whether Keras 3 trains as it would on one device. False gives the numbers
-            of TensorFlow's own strategy, and is then also the default of `pack` and `trace_once`.
+            of TensorFlow's own strategy, and is then also the default of `pack`.
         sync_batch_norm: Whether every BatchNormalization takes its moments over the whole batch.
         pack: Whether Keras 3's optimizers pack small variables and keep each slot on one device.
-        trace_once: Whether replicas may share one trace of a step, where that changes nothing.
+        trace_once: Whether replicas may share one trace of a step. True is your promise that
+            the step's Python does the same for every replica, and has no effect that counts.
     """
 
     extended: Any

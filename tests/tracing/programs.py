@@ -1,7 +1,5 @@
 """Runs one program with and without shared traces."""
 
-import random
-
 import numpy as np
 import tensorflow as tf
 
@@ -32,8 +30,6 @@ def latest(strategy):
 
 def outcome(make, trace_once, rows=(2,) * REPLICAS, autograph=True):
     """Two calls of the step that `make(strategy)` returns, alone or with its Python state."""
-    random.seed(0)
-    np.random.seed(0)
     strategy = mirrored(len(rows), trace_once=trace_once)
     with strategy.scope():
         made = make(strategy)

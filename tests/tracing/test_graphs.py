@@ -135,6 +135,28 @@ def variable_that_all_replicas_write(strategy):
     return step
 
 
+@refused("reads the replica's index")
+def index_in_python(strategy):
+    return lambda x: x + context()._replica_id
+
+
+@refused("merge_call")
+def merge_call(strategy):
+    return lambda x: context().merge_call(lambda s, y: s.reduce("SUM", y, None), (x,))
+
+
+@refused("one particular copy")
+def first_copy(strategy):
+    variable = tf.Variable(0.0, **ON_READ)
+    variable.values[0].assign(5.0)
+    return lambda x: x + variable.values[0]
+
+
+@SHARED.append
+def replica_id_as_a_tensor(strategy):
+    return lambda x: x + tf.cast(context().replica_id_in_sync_group, tf.float32)
+
+
 @refused("calls Python")
 def py_function(strategy):
     return lambda x: tf.py_function(lambda y: y + 1, [x], tf.float32)
@@ -194,7 +216,7 @@ def test_one_trace_for_each_shape():
     [(lambda i: i, "its own int"), (tf.constant, "a constant"), (tf.Variable, "Variable")],
 )
 def test_arguments_that_python_can_read(value, reason):
-    strategy = mirrored(REPLICAS)
+    strategy = mirrored(REPLICAS, trace_once=True)
     values = strategy.experimental_distribute_values_from_function(
         lambda context: value(context.replica_id_in_sync_group)
     )
@@ -204,7 +226,7 @@ def test_arguments_that_python_can_read(value, reason):
 
 
 def test_the_callers_constants_still_give_static_shapes():
-    strategy = mirrored(REPLICAS)
+    strategy = mirrored(REPLICAS, trace_once=True)
 
     def step(x, times):
         return x * tf.tile(x, times).shape[0]
@@ -215,7 +237,7 @@ def test_the_callers_constants_still_give_static_shapes():
 
 
 def test_composite_arguments_and_results(either_size):
-    strategy = mirrored(REPLICAS)
+    strategy = mirrored(REPLICAS, trace_once=True)
     with strategy.scope():
         weight = tf.Variable(2)
     rows = strategy.experimental_distribute_values_from_function(
@@ -281,7 +303,7 @@ def test_gradient_through_run(either_size):
 
 
 def test_run_in_a_graph_loop(either_size):
-    strategy = mirrored(REPLICAS)
+    strategy = mirrored(REPLICAS, trace_once=True)
     with strategy.scope():
         total = tf.Variable(0.0, **ON_READ)
 
@@ -299,12 +321,12 @@ def test_run_in_a_graph_loop(either_size):
 
 
 def test_report():
-    strategy = mirrored()
+    strategy = mirrored(trace_once=True)
     assert str(tracing.report(strategy)) == "No step has been traced."
     strategy.run(tf.function(lambda: tf.zeros([])))
-    strategy.run(tf.function(lambda: tf.zeros([]) + np.random.rand()))
+    strategy.run(tf.function(lambda: (tf.print("", end=""), tf.zeros([]))[1]))
     report = tracing.report(strategy)
     assert [run["shared"] for run in json.loads(json.dumps(report.as_dict()))["runs"]] == [1, 0]
     assert report.runs[0].step == "<lambda>"
-    assert "RandomState" in str(report)
+    assert "PrintV2" in str(report)
     assert outcome(lambda strategy: tf.identity, False)[1].reason == "trace_once is off"

@@ -1,4 +1,4 @@
-"""Keras's steps are traced once, unless the user's code in them needs each replica."""
+"""Keras's steps and objects under `trace_once=True`."""
 
 import keras
 import numpy as np
@@ -20,6 +20,7 @@ class Scaled(keras.layers.Layer):
         self.factors = [0.5, 2.0]
 
     def build(self, shape):
+        super().build(shape)
         self.gain = self.add_weight(shape=(), initializer="ones")
 
     def call(self, x):
@@ -28,24 +29,6 @@ class Scaled(keras.layers.Layer):
             terms.append(x * factor)
         x += keras.ops.add(*terms)
         return x * self.gain
-
-
-class Counting(keras.layers.Layer):
-    calls = 0
-
-    def compute_output_shape(self, shape):
-        return shape
-
-    def call(self, x):
-        self.calls += 1
-        return x * self.calls
-
-
-class LastReplicaDoubles(keras.layers.Identity):
-    def call(self, x):
-        context = tf.distribute.get_replica_context()
-        number = context and tf.get_static_value(context.replica_id_in_sync_group)
-        return x * 2 if number == REPLICAS - 1 else x
 
 
 class OwnStep(keras.Sequential):
@@ -64,10 +47,6 @@ class OwnStep(keras.Sequential):
 class LooksAgain(OwnStep):
     def after_update(self, x):
         self.metrics[0].update_state(self(x))
-
-
-def noisy_loss(y_true, y_pred):
-    return (y_true - y_pred) ** 2 * np.random.rand()
 
 
 def trained(
@@ -109,18 +88,8 @@ def test_other_steps_that_are_shared(options):
     assert {run.reason for run in compare(**options)} == {None}
 
 
-@pytest.mark.parametrize(
-    "options, reason",
-    [
-        ({"layer": Counting}, "Counting.call assigns to calls"),
-        ({"layer": LastReplicaDoubles}, "LastReplicaDoubles.call uses"),
-        ({"loss": noisy_loss}, "RandomState"),
-        ({"cls": LooksAgain}, "after an optimizer's update"),
-    ],
-    ids=["counter", "last replica", "loss", "read after update"],
-)
-def test_users_code_that_needs_each_replica(options, reason):
-    assert reason in compare(**options)[-1].reason
+def test_a_step_that_reads_weights_after_updating_them():
+    assert "after an optimizer's update" in compare(cls=LooksAgain)[-1].reason
 
 
 @needs_xla
@@ -128,7 +97,7 @@ def test_users_code_that_needs_each_replica(options, reason):
 def test_jit_compile_compiles_each_replicas_gradients():
     def fit(jit_compile):
         keras.utils.set_random_seed(0)
-        strategy = mirrored(2)
+        strategy = mirrored(2, trace_once=True)
         with strategy.scope():
             layers = keras.layers
             model = keras.Sequential(
@@ -147,18 +116,35 @@ def test_jit_compile_compiles_each_replicas_gradients():
     assert report.runs[0].compiled
 
 
-def test_unbuilt_layers_are_built_by_each_replicas_own_trace():
-    strategy = mirrored(REPLICAS)
-    with strategy.scope():
-        layer = keras.layers.Dense(1)
-    tf.function(lambda x: strategy.run(layer, (x,)))(shares(strategy))
-    assert "is not built yet" in tracing.report(strategy).runs[0].reason
-    assert latest(strategy).shared
+@pytest.mark.parametrize("built, pack", [(False, True), (True, False)])
+def test_a_dropped_trace_leaves_no_layer_or_optimizer_half_built(built, pack):
+    def train(trace_once):
+        strategy = mirrored(REPLICAS, trace_once=trace_once, pack=pack)
+        with strategy.scope():
+            layer = Scaled()
+            if built:
+                layer.build(None)
+            optimizer = keras.optimizers.Adam(0.1)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(layer(x) ** 2)
+            optimizer.apply(tape.gradient(loss, layer.weights), layer.weights)
+
+        tf.function(lambda x: strategy.run(step, (x,)))(shares(strategy))
+        return [x.numpy() for x in layer.weights + optimizer.variables], strategy
+
+    (expected, _), (actual, strategy) = train(False), train(True)
+    assert len(actual) == len(expected)
+    for got, wanted in zip(actual, expected):
+        np.testing.assert_allclose(got, wanted, rtol=1e-5)
+    assert tracing.report(strategy).runs[0].reason == "it makes variables"
+    assert (latest(strategy).step, latest(strategy).shared) == ("step", True)
 
 
 def test_work_does_not_grow_with_the_replicas():
     def ops(replicas):
-        strategy = mirrored(replicas)
+        strategy = mirrored(replicas, trace_once=True)
         with strategy.scope():
             model = models.transformer(blocks=1, width=8, length=2)
         x = strategy.experimental_distribute_values_from_function(lambda _: tf.ones([1, 2, 8]))
