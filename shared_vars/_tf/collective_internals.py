@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
-from tensorflow.python.distribute.mirrored_run import _MirroredReplicaThread
 from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext as in_xla
 
 from shared_vars._tf.protos import AttrValue
 
 __all__ = ["CollectiveAllReduce", "PerReplica", "in_xla"]
-
-
-def in_replica_thread() -> bool:
-    """Whether a strategy's `run` started this thread."""
-    return isinstance(threading.current_thread(), _MirroredReplicaThread)
 
 
 def in_trace_of_every_replica() -> bool:
@@ -68,6 +61,16 @@ def keep_in_graph(tensor: Any) -> None:
     tensor.op._set_attr("_grappler_do_not_remove", AttrValue(b=True))
 
 
+def avoid_nccl(extended: Any) -> None:
+    """Makes a strategy's collectives use TensorFlow's ring, unless a call asks for NCCL."""
+    ring = tf.distribute.experimental.CommunicationOptions(
+        implementation=tf.distribute.experimental.CommunicationImplementation.RING
+    )
+    options = extended._communication_options = extended._communication_options.merge(ring)
+    for user in (extended._collective_ops, *extended._collective_ops._launchers):
+        user._options = options
+
+
 def reduces_with_collectives(extended: Any, value: Any) -> bool:
     """Whether a strategy would reduce this value with collective ops."""
     choose = getattr(extended, "_get_cross_device_ops", lambda _: None)
@@ -75,7 +78,7 @@ def reduces_with_collectives(extended: Any, value: Any) -> bool:
 
 
 def sums_on_host(extended: Any, value: Any) -> bool:
-    """Whether a strategy would pass over its own `cross_device_ops` for this value."""
+    """Whether a strategy would sum this value on the host, ignoring its `cross_device_ops`."""
     choose = getattr(extended, "_get_cross_device_ops", None)
     if choose is None or isinstance(choose(value), CollectiveAllReduce):
         return False

@@ -39,7 +39,10 @@ def replica_index() -> int:
 
 
 def index_of_own_parts() -> int:
-    """As `replica_index`, only to pick a launcher or a copy, which a shared trace can swap."""
+    """The running replica's index, for picking its launcher or its copy of a variable.
+
+    It is allowed in a shared trace too, where each caller's own then take the place of those.
+    """
     return distribute_lib.get_replica_context()._local_replica_id
 
 
@@ -84,6 +87,11 @@ def copy_on(index: int, variable: Any) -> Any:
     return variable.values[index] if isinstance(variable, values.DistributedVariable) else variable
 
 
+def per_replica_spec(spec: Any, replicas: int) -> Any:
+    """The type of a distributed value whose parts all have the type `spec`."""
+    return values.PerReplicaSpec(*[spec] * replicas)
+
+
 def per_replica(parts: Any) -> Any:
     """One distributed value from each local replica's part."""
     return values.PerReplica(parts)
@@ -126,7 +134,7 @@ def launcher(extended: Any) -> Any:
 
 
 def ordering_tokens(extended: Any) -> list[Any]:
-    """The handles of which every traced collective of a strategy takes one."""
+    """For each device, the handle that its traced collectives take to stay in order."""
     return [each._get_ordering_token() for each in collective_ops(extended)._launchers]
 
 

@@ -1,19 +1,45 @@
-"""Registers a FuncGraph as a function, and calls it with inputs of the caller's choice."""
+"""Private ways to call functions: a FuncGraph with any inputs, a tf.function with other types."""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function import atomic_function, concrete_function
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    concrete_function,
+    function_type_utils,
+)
 from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import handle_data_util
 
+from shared_vars._tf.classes import require
 from shared_vars._tf.protos import AttrValue, FunctionDef
+
+
+def clone(fn: Any, body: Callable[..., Any], input_signature: Sequence[Any] | None) -> Any:
+    """A tf.function with the options of `fn`, and another body and signature."""
+    other = fn._clone(body)
+    require(other, "_function_type", "_default_values")
+    other._function_type, other._default_values = function_type_utils.make_function_type(
+        body, input_signature
+    )
+    return other
+
+
+def signature_arguments(fn: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """A call's value for each entry of a tf.function's `input_signature`, defaults included."""
+    names = list(fn.function_type.parameters)[: len(fn.input_signature)]
+    given = fn.function_type.bind(*args, **kwargs).arguments
+    if given.keys() - names:
+        raise TypeError(
+            f"{fn.__name__} takes only the {len(names)} arguments of its input_signature."
+        )
+    return tuple(given[name] if name in given else fn._default_values[name] for name in names)
 
 
 class Function:

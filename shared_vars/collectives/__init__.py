@@ -2,6 +2,7 @@
 
 from shared_vars.collectives.carriers import carrier, through_collective
 from shared_vars.collectives.hooks import (
+    group_for_replicas,
     reserve_group_keys,
     reserve_group_keys_for_copy,
     set_up,
@@ -11,6 +12,7 @@ from shared_vars.collectives.sums import batch_reduce_to, reduce_to
 __all__ = [
     "batch_reduce_to",
     "carrier",
+    "group_for_replicas",
     "reduce_to",
     "reserve_group_keys",
     "reserve_group_keys_for_copy",

@@ -1,18 +1,26 @@
-"""Makes TensorFlow's collective classes use our keys and carry every numeric dtype."""
+"""Makes TensorFlow's collective classes use our keys, the replicas' order and every dtype."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import collective_internals as internals
+from shared_vars._tf import distribute
 from shared_vars._tf.classes import added, mix_in
 from shared_vars.collectives import keys
 from shared_vars.collectives.carriers import through_collective
-from shared_vars.collectives.member import Member
+from shared_vars.collectives.member import Member, in_replica_order
+
+# By the local devices and the size of the whole group. An entry lasts as long as TensorFlow's own
+# record of the group does, which is until the process ends.
+_device_sets: dict[tuple[frozenset[str], int], _DeviceSet] = {}
+_device_sets_lock = threading.Lock()
 
 
 def reserve_group_keys(strategy: Any) -> None:
@@ -38,12 +46,59 @@ def set_up(extended: Any) -> None:
         return  # TF1 graphs use static keys.
     for ops in vars(extended).values():
         if isinstance(ops, internals.CollectiveAllReduce) and not isinstance(ops, _AllDevices):
-            groups = keys.Groups(ops._launchers[0]._group_key, ops._devices, ops._group_size)
-            mix_in(ops, _AllDevices)
-            ops._tracing = _Tracing()
-            for launcher in ops._launchers:
-                mix_in(launcher, _OneDevice)
-                launcher._groups, launcher._tracing = groups, ops._tracing
+            _specialize(ops, worker=getattr(extended, "_id_in_cluster", 0))
+    # Nested functions cannot reach `cross_device_ops`, and must not use NCCL in their place.
+    has_collectives = distribute.collective_ops(extended) is not None
+    chosen = has_collectives and distribute.chooses_its_reductions(extended)
+    if chosen and not isinstance(extended._cross_device_ops, tf.distribute.NcclAllReduce):
+        internals.avoid_nccl(extended)
+
+
+def group_for_replicas(extended: Any) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Returns a scope in which a replica's thread uses the calling thread's group."""
+    groups = getattr(distribute.collective_ops(extended), "_groups", None)
+    if groups is None:
+        return contextlib.nullcontext
+    return functools.partial(groups.borrowing, groups.lease())
+
+
+def _specialize(ops: Any, worker: int) -> None:
+    with _device_sets_lock:
+        members = frozenset(ops._devices), ops._group_size
+        if members not in _device_sets:
+            _device_sets[members] = _DeviceSet(ops)
+        shared = _device_sets[members]
+    mix_in(ops, _AllDevices)
+    ops._tracing, ops._groups, ops._lock = _Tracing(), shared.groups, shared.eager_lock
+    # Strategies that different threads make, as in a parallel sweep, get different defaults.
+    default_group = shared.groups.lease()
+    first_id = worker * len(ops._devices) if shared.groups.across_workers else 0
+    for replica_id, launcher in enumerate(ops._launchers, first_id):
+        mix_in(launcher, _OneDevice)
+        launcher._group_key, launcher._collective_keys = shared.eager_group, shared.eager_keys
+        launcher._ordering_token = shared.tokens[launcher._device]
+        launcher._groups, launcher._default_group = shared.groups, default_group
+        launcher._tracing, launcher._replica_id = ops._tracing, replica_id
+
+
+class _DeviceSet:
+    """What all strategies over the same devices share, taken from the first one's `ops`.
+
+    Attributes:
+        groups: The groups of traced collectives.
+        tokens: Each device's ordering token, so that a function that uses two strategies runs
+            their collectives, which may have equal keys, one after another.
+        eager_group: The group key of eager collectives.
+        eager_keys: TensorFlow's counter of their instance keys.
+        eager_lock: Lets one thread at a time run them.
+    """
+
+    def __init__(self, ops: Any) -> None:
+        first = ops._launchers[0]
+        self.groups = keys.Groups(first._group_key, ops._devices, ops._group_size)
+        self.tokens = {launcher._device: launcher._ordering_token for launcher in ops._launchers}
+        self.eager_group, self.eager_keys = first._group_key, first._collective_keys
+        self.eager_lock = ops._lock
 
 
 class _Tracing(threading.local):
@@ -130,7 +185,10 @@ class _OneDevice:
     def _all_gather(self: Any, value: Any, options: Any) -> Any:
         stock = functools.partial(super()._all_gather, options=options)  # type: ignore[misc]
         with tf.device(self._device):
-            return through_collective(stock, tf.convert_to_tensor(value), self._device)
+            ids = stock(tf.constant([self._replica_id], tf.int64))
+            joined = through_collective(stock, tf.convert_to_tensor(value), self._device)
+            parts = tf.reshape(joined, tf.concat([[self._group_size], tf.shape(value)], 0))
+            return tf.reshape(in_replica_order(parts, ids), tf.shape(joined))
 
     def _next_instance_key(self) -> Any:
         if tf.inside_function() and internals.in_xla(tf.compat.v1.get_default_graph()):
@@ -140,7 +198,17 @@ class _OneDevice:
     @added
     def _member(self: Any, options: Any) -> Member:
         options = self._options.merge(options)
-        return Member(self._device, self._groups, self._get_ordering_token(), options)
+        # A trace that replicas share is made with one's launcher, and takes the id as an input.
+        context = tf.distribute.get_replica_context()
+        shared = hasattr(context, "defer")
+        return Member(
+            device=self._device,
+            replica_id=context.replica_id_in_sync_group if shared else self._replica_id,
+            groups=self._groups,
+            default_group=self._default_group,
+            token=self._get_ordering_token(),
+            options=options,
+        )
 
 
 def _traced_for_runtime() -> bool:

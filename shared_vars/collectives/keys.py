@@ -8,14 +8,19 @@ records pile up, and a loop, which has one key for all iterations, cannot change
 Here the instance key is worked out from the kind, dtype and size. No record is ever made twice, and
 no count can drift between devices or workers. A device runs one call's collectives one after
 another, so they may share a key. Calls from different threads use different groups.
+
+TensorFlow keeps an NCCL communicator for each group until the process ends, so all strategies over
+the same devices use the same groups.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -61,28 +66,39 @@ class Groups:
         # Workers could not agree on which thread has which group, so they have only one.
         self._one_for_each_thread = size > 1 and not self.across_workers
         self._thread = threading.local()
-        if self._one_for_each_thread:
-            self._free = [self._formed(first_key)]
+        self._free = [self._formed(first_key) if self._one_for_each_thread else first_key]
 
-    def key(self) -> Any:
-        """The group key for a collective that is being traced."""
+    def key(self, default: Lease) -> Any:
+        """The group key for a collective that is being traced: that of the thread that will run it.
+
+        A graph that cannot be told the key when it is called, such as a gradient's, has `default`.
+        """
         if not self._one_for_each_thread or internals.in_xla(tf.compat.v1.get_default_graph()):
             return self._first_key
-        return internals.from_caller(self, self._threads_key, default=self._first_key)
+        return internals.from_caller(self, lambda: self.lease().tensor, default=default.key)
 
-    def _threads_key(self) -> tf.Tensor:
-        """A thread keeps its group until it ends."""
-        if internals.in_replica_thread():  # The replicas of an eager `run` must meet.
-            return _on_host(self._first_key)
+    def lease(self) -> Lease:
+        """The current thread's group, which no other running thread has."""
         if not hasattr(self._thread, "lease"):
+            if not self._one_for_each_thread:
+                return Lease(self._first_key, [])
             try:
                 key = self._free.pop()
             except IndexError:
                 key = self._formed(new_group_base(across_workers=False))
-            self._thread.lease = _Lease(key, self._free)
-        return self._thread.lease.key
+            self._thread.lease = Lease(key, self._free)
+        return self._thread.lease
 
-    def _formed(self, key: int) -> tf.Tensor:
+    @contextlib.contextmanager
+    def borrowing(self, lease: Lease) -> Iterator[None]:
+        """Gives a replica's thread the group of the thread that called `run`."""
+        self._thread.lease = lease
+        try:
+            yield
+        finally:
+            del self._thread.lease
+
+    def _formed(self, key: int) -> int:
         """Runs a group's first collective, so that no step has to.
 
         If a replica fails while the others wait for their group to form, TensorFlow aborts every
@@ -106,17 +122,17 @@ class Groups:
         # A graph needs no Python threads, which cannot start while the interpreter shuts down.
         with tf.init_scope(), tf.device(None):
             tf.compat.v1.wrap_function(lambda: list(map(join, self._devices)), [])()
-            return _on_host(key)
+        return key
 
 
-class _Lease:
-    """Gives a key back when its thread ends."""
+class Lease:
+    """A group key, which goes back to the list `free` when no thread or strategy holds it."""
 
-    def __init__(self, key: tf.Tensor, free: list[tf.Tensor]) -> None:
+    def __init__(self, key: int, free: list[int]) -> None:
         self.key = key
         weakref.finalize(self, free.append, key).atexit = False
 
-
-def _on_host(key: int) -> tf.Tensor:
-    with tf.device(None), tf.device("CPU:0"):
-        return tf.constant(key)
+    @functools.cached_property
+    def tensor(self) -> tf.Tensor:
+        with tf.init_scope(), tf.device(None), tf.device("CPU:0"):
+            return tf.constant(self.key)

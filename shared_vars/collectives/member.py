@@ -19,19 +19,32 @@ from shared_vars.collectives import keys
 from shared_vars.collectives.carriers import through_collective
 
 
+def in_replica_order(parts: tf.Tensor, replica_ids: tf.Tensor) -> tf.Tensor:
+    """Sorts gathered values, one along the first axis for each member, by the members' ids.
+
+    TensorFlow gathers in an order of its own, which follows the names of tasks and devices and the
+    links between GPUs. So each member sends its id too.
+    """
+    return tf.gather(parts, tf.math.invert_permutation(tf.cast(replica_ids, tf.int32)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Member:
     """Adds a device's collectives to the current graph. Call it under `tf.device(device)`.
 
     Attributes:
         device: The device's name.
+        replica_id: Its place in a gather, as a number or a tensor.
         groups: Its groups.
+        default_group: The one to use in a graph that cannot be told the calling thread's.
         token: The handle by which TensorFlow keeps the device's collectives in order.
         options: The `CommunicationOptions`.
     """
 
     device: str
+    replica_id: Any
     groups: keys.Groups
+    default_group: keys.Lease
     token: tf.Tensor
     options: Any
 
@@ -45,18 +58,22 @@ class Member:
     def concatenate(self, values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Each of `values`, which have equally many rows, joined by rows with all members'."""
         shapes = [tf.shape(value, tf.int64) for value in values]
-        own = tf.stack([shapes[0][0], *(tf.reduce_prod(shape[1:]) for shape in shapes)])
-        table = self._gather(own)
+        row_sizes = [tf.reduce_prod(shape[1:]) for shape in shapes]
+        table = self._gather(
+            tf.stack([tf.cast(self.replica_id, tf.int64), shapes[0][0], *row_sizes])
+        )
+        ids = table[:, 0]
+        table = in_replica_order(table[:, 1:], ids)
         self._require_equal(
             table[:, 1:], "gather tensors that differ only along the axis. Their slices have sizes"
         )
-        join = functools.partial(self._join_rows, table[:, 0])
+        join = functools.partial(self._join_rows, ids, table[:, 0])
         return [through_collective(join, value, self.device) for value in values]
 
-    def _join_rows(self, counts: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    def _join_rows(self, ids: tf.Tensor, counts: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
         shape, longest = tf.shape(value, tf.int64), tf.reduce_max(counts)
         padding = tf.zeros(tf.concat([[longest - shape[0]], shape[1:]], 0), value.dtype)
-        padded = self._gather(tf.concat([value, padding], 0))
+        padded = in_replica_order(self._gather(tf.concat([value, padding], 0)), ids)
         rows = tf.reshape(padded, tf.concat([[self.groups.size * longest], shape[1:]], 0))
         lengths = tf.reshape(tf.stack([counts, longest - counts], 1), [-1])
         joined = tf.concat(tf.split(rows, lengths, num=2 * self.groups.size)[::2], 0)
@@ -72,7 +89,7 @@ class Member:
         return total if vector is value else tf.reshape(total, tf.shape(value))
 
     def _gather(self, value: tf.Tensor) -> tf.Tensor:
-        """All members' values, which have one shape, along a new first axis."""
+        """All members' values, of one shape, along a new first axis, in TensorFlow's order."""
         vector = tf.reshape(value, [-1])
         with self._in_order():
             joined = tf.raw_ops.CollectiveGatherV2(**self._arguments(vector, summed=False))
@@ -90,7 +107,7 @@ class Member:
         return {
             "input": vector,
             "group_size": self.groups.size,
-            "group_key": self.groups.key(),
+            "group_key": self.groups.key(self.default_group),
             "instance_key": keys.instance_key(vector, summed=summed),
             "ordering_token": [self.token],
             "communication_hint": self.options.implementation.value.lower(),

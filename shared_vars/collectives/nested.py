@@ -1,7 +1,7 @@
 """Reductions inside a function, cond or loop that a replica has opened.
 
 TensorFlow reduces through `merge_call`, which needs all replicas in one graph. In a nested graph
-each replica starts its own collective instead, and the collectives meet when the step runs.
+each replica starts its own collective instead, and TensorFlow matches them when the step runs.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars._tf import collective_internals as internals
 from shared_vars._tf import distribute
 
 
@@ -64,7 +65,7 @@ def all_gather(replica: Any, value: Any, axis: int, options: Any) -> Any:
     return tf.nest.map_structure(lambda leaf: gather(tf.convert_to_tensor(leaf)), value)
 
 
-def takes_first_replicas_value(variable: Any) -> bool:
+def is_assigned_from_first_replica(variable: Any) -> bool:
     """Whether an assign in a replica gives all copies of the variable the first replica's value."""
     return (
         isinstance(variable, tf.distribute.DistributedValues)
@@ -73,10 +74,12 @@ def takes_first_replicas_value(variable: Any) -> bool:
     )
 
 
-def first_replicas(value: Any) -> Any:
-    """On every replica, the value that the first has."""
+def first_replicas_value(value: Any, dtype: tf.DType) -> Any:
+    """On every replica, the value that the first has. A Python value is converted to `dtype`."""
     if not tf.is_tensor(value):
-        return value
+        if internals.in_xla(tf.compat.v1.get_default_graph()):
+            return value  # XLA has no gather.
+        value = tf.convert_to_tensor(value, dtype)
     replica = tf.distribute.get_replica_context()
     first = tf.equal(replica.replica_id_in_sync_group, 0)
     if isinstance(value, tf.IndexedSlices):
@@ -128,7 +131,9 @@ def _outside_loop_frames(launch: Callable[[], Any]) -> Any:
     graph = tf.compat.v1.get_default_graph()
     while distribute.is_branch(graph):
         graph = graph.outer_graph
-    shared = hasattr(tf.distribute.get_replica_context(), "defer")  # Then all have the same loop.
+    shared = hasattr(
+        tf.distribute.get_replica_context(), "defer"
+    )  # A shared trace has one loop for all.
     if shared or graph is getattr(threading.current_thread(), "graph", None):
         return launch()
     return tf.function(launch, autograph=False, experimental_attributes={"_noinline": True})()

@@ -18,16 +18,18 @@ def reduce_to(
     extended: Any, stock: Any, reduce_op: Any, value: Any, destinations: Any, options: Any
 ) -> Any:
     """`StrategyExtended.reduce_to`. `stock` is TensorFlow's, and takes the same arguments."""
-    return stock(reduce_op, tf.nest.map_structure(_guarded, value), destinations, options)
+    return stock(
+        reduce_op, tf.nest.map_structure(_with_one_term_kept, value), destinations, options
+    )
 
 
 def batch_reduce_to(extended: Any, stock: Any, reduce_op: Any, pairs: Any, options: Any) -> Any:
     """`StrategyExtended.batch_reduce_to`, likewise."""
-    pairs = [_placed(extended, *pair) for pair in pairs]
+    pairs = [_with_a_device(extended, *pair) for pair in pairs]
     results, together = {}, []
     for at, (value, where) in enumerate(pairs):
         if not internals.reduces_with_collectives(extended, value):
-            pairs[at] = _guarded(value), where
+            pairs[at] = _with_one_term_kept(value), where
         # MirroredStrategy sums int32 on the host, and refuses a batch in which it is not alone.
         if internals.sums_on_host(extended, value):
             (results[at],) = stock(reduce_op, [pairs[at]], options)
@@ -38,7 +40,7 @@ def batch_reduce_to(extended: Any, stock: Any, reduce_op: Any, pairs: Any, optio
     return [results[at] for at in range(len(pairs))]
 
 
-def _placed(extended: Any, value: Any, where: Any) -> tuple[Any, Any]:
+def _with_a_device(extended: Any, value: Any, where: Any) -> tuple[Any, Any]:
     """A lone replica may reduce an argument of the step, for which TensorFlow finds no device."""
     devices = extended.worker_devices
     if isinstance(where, str) and not where and tf.is_symbolic_tensor(value) and len(devices) == 1:
@@ -47,7 +49,7 @@ def _placed(extended: Any, value: Any, where: Any) -> tuple[Any, Any]:
     return value, where
 
 
-def _guarded(value: Any) -> Any:
+def _with_one_term_kept(value: Any) -> Any:
     if not (tf.inside_function() and isinstance(value, internals.PerReplica)):
         return value
     *others, last = value.values

@@ -46,7 +46,9 @@ def for_each(devices: Sequence[str], function: Function, ops: Sequence[Any]) -> 
     partitioned.attr["config_proto"].s = config.SerializeToString()
     placed = _caller(optimized, "_placed", partitioned)
     function = function.run_as(optimized).run_as(placed)
-    return [function.run_as(_scoped(placed, at, device)) for at, device in enumerate(devices)]
+    return [
+        function.run_as(_in_remote_call(placed, at, device)) for at, device in enumerate(devices)
+    ]
 
 
 def compiled(function: Function) -> Function:
@@ -59,7 +61,7 @@ def compiled(function: Function) -> Function:
     return function.run_as(traced).run_as(_caller(traced, "_call", call))
 
 
-def _scoped(callee: FunctionDef, index: int, device: str) -> FunctionDef:
+def _in_remote_call(callee: FunctionDef, index: int, device: str) -> FunctionDef:
     here = NodeDef(name="target", op="Const", device=device)
     here.attr["dtype"].type = tf.string.as_datatype_enum
     here.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(device))

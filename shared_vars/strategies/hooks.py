@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +16,7 @@ from shared_vars.replica_steps import adoption, steps
 from shared_vars.settings import Settings
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies.multi_worker import hooks as workers
+from shared_vars.strategies.traced_runs import TracedRuns
 
 
 def install(extended: Any, settings: Settings) -> None:
@@ -29,7 +29,7 @@ def install(extended: Any, settings: Settings) -> None:
         mix_in(extended, _SeveralWorkers)
     extended.shared_vars_settings = settings
     extended.shared_vars_sharing = RunSharing()
-    extended._traced_runs = _TracedRuns()
+    extended._traced_runs = TracedRuns()
 
 
 class _AnyStrategy:
@@ -37,8 +37,10 @@ class _AnyStrategy:
 
     def _call_for_each_replica(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = args or (), kwargs or {}
-        if isinstance(fn, tf.__internal__.function.Function) and not self._compiled_apart(fn):
-            return self._traced_run(fn)(*args, **kwargs)
+        if isinstance(fn, tf.__internal__.function.Function) and not self._is_compiled_per_replica(
+            fn
+        ):
+            return self._traced_runs.call(self._call_for_each_replica, fn, args, kwargs)
         strategy = self._container_strategy()
         replicate = functools.partial(
             shared_traces.run, strategy, self._run_each_replica, original=fn
@@ -50,7 +52,7 @@ class _AnyStrategy:
         variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
         if isinstance(self, _MirroredStrategy):
             func_graphs.link_handles(variable)
-            if nested.takes_first_replicas_value(variable):
+            if nested.is_assigned_from_first_replica(variable):
                 mix_in(variable, _FirstReplicaVariable)
         if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
             distribute.leave_global_collections(variable)
@@ -82,6 +84,7 @@ class _AnyStrategy:
         if not tf.executing_eagerly():
             fn = autograph.converted(fn)
         exporting = distribute.is_exporting()
+        callers_group = collectives.group_for_replicas(self)
         with self.shared_vars_sharing.run() as replica_scope:
 
             @autograph.unconverted
@@ -89,33 +92,17 @@ class _AnyStrategy:
                 distribute.inherit_export(exporting)
                 if isinstance(self, _MirroredStrategy):
                     mix_in(tf.distribute.get_replica_context(), _Replica)
-                with replica_scope(distribute.replica_index()), tf.variable_creator_scope(_meet):
+                creator = tf.variable_creator_scope(_specialize_builders)
+                with callers_group(), replica_scope(distribute.replica_index()), creator:
                     return fn(*args, **kwargs)
 
             return super()._call_for_each_replica(replica, args, kwargs)  # type: ignore[misc]
 
     @added
-    def _compiled_apart(self: Any, fn: Any) -> bool:
+    def _is_compiled_per_replica(self: Any, fn: Any) -> bool:
         """On GPUs, XLA compiles one function per replica, with the collectives inside."""
         types = {tf.DeviceSpec.from_string(device).device_type for device in self.worker_devices}
         return bool(fn._jit_compile) and types == {"GPU"}
-
-    @added
-    def _traced_run(self: Any, fn: Any) -> Any:
-        """A tf.function like `fn` that holds all replicas, since `merge_call` needs one graph.
-
-        TensorFlow's own would bypass this class, and keep `fn` and the strategy alive for good.
-        """
-        if fn not in self._traced_runs:
-            weak_fn = weakref.ref(fn)
-
-            @autograph.unconverted
-            def run(*args: Any, **kwargs: Any) -> Any:
-                original: Any = weak_fn()
-                return self._call_for_each_replica(original.python_function, args, kwargs)
-
-            self._traced_runs.setdefault(fn, fn._clone(run))
-        return self._traced_runs[fn]
 
 
 class _MirroredStrategy:
@@ -154,16 +141,31 @@ class _Replica:
     def all_gather(self: Any, value: Any, axis: Any, options: Any = None) -> Any:
         if nested.applies(self.strategy.extended):
             return nested.all_gather(self, value, axis, options)
-        return super().all_gather(value, axis, options)  # type: ignore[misc]
+        return super().all_gather(self._distinct(value), axis, options)  # type: ignore[misc]
+
+    @autograph.unconverted
+    def all_reduce(self: Any, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return super().all_reduce(reduce_op, self._distinct(value), options)  # type: ignore[misc]
+
+    @added
+    @autograph.unconverted
+    def _distinct(self, value: Any) -> Any:
+        """If all replicas pass the same tensor object, TensorFlow counts it only once."""
+        kinds = tf.Tensor, tf.IndexedSlices
+        return tf.nest.map_structure(lambda x: tf.identity(x) if isinstance(x, kinds) else x, value)
 
 
 class _FirstReplicaVariable:
     """For a mirrored variable whose aggregation is ONLY_FIRST_REPLICA."""
 
     def _update_replica(self: Any, update_fn: Any, value: Any, **kwargs: Any) -> Any:
-        if nested.applies(self.distribute_strategy.extended):
+        strategy = self.distribute_strategy
+        if nested.applies(strategy.extended):
             copy = distribute.copy_on(distribute.index_of_own_parts(), self)
-            return update_fn(copy, nested.first_replicas(value), **kwargs)
+            return update_fn(copy, nested.first_replicas_value(value, self.dtype), **kwargs)
+        # TensorFlow would give each worker the value of that worker's first replica.
+        if strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+            value = nested.first_replicas_value(value, self.dtype)
         return super()._update_replica(update_fn, value, **kwargs)  # type: ignore[misc]
 
 
@@ -175,14 +177,7 @@ def _on_trace(concrete: Any) -> None:
 
 
 @autograph.unconverted
-def _meet(next_creator: Any, **kwargs: Any) -> Any:
+def _specialize_builders(next_creator: Any, **kwargs: Any) -> Any:
     """A replica's outermost creator. Later replicas' requests never reach `_create_variable`."""
     adoption.meet_builders(tf.distribute.get_strategy())
     return next_creator(**kwargs)
-
-
-class _TracedRuns(weakref.WeakKeyDictionary[Any, Any]):
-    """From a tf.function given to `run`, to the one that runs it in every replica."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _TracedRuns:
-        return _TracedRuns()  # A copied strategy traces its own.

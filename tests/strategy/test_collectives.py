@@ -180,6 +180,17 @@ def test_copies_of_a_used_strategy_reduce_in_conds_and_do_not_collide():
         assert strategy.merge == "all"
 
 
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
+def test_a_tensor_that_all_replicas_pass_counts_once_for_each(traced):
+    strategy, x = mirrored(), tf.ones([1])
+
+    def step():
+        return context().all_reduce("SUM", x), context().all_gather(x, 0)
+
+    results = strategy.run(tf.function(step) if traced else step)
+    assert [per_replica(strategy, y) for y in results] == [[[2]] * 2, [[1, 1]] * 2]
+
+
 def test_gather_outside_a_function():
     strategy = mirrored()
     for size in (1, 2):

@@ -1,6 +1,8 @@
 """Collective keys are used again and again, and members that disagree get an error."""
 
+import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
@@ -9,7 +11,7 @@ import shared_vars
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
 from tests.multi_worker.support import error_of
 from tests.strategy.test_collectives import context
-from tests.support import mirrored, needs_late_threads, per_replica, run_python
+from tests.support import devices, mirrored, needs_late_threads, per_replica, run_python
 
 OUTLIVING = """
 import atexit, sys, threading
@@ -97,7 +99,7 @@ def test_unequal_sizes_on_two_workers(run_cluster):  # noqa: F811
 
 @pytest.mark.parametrize("nested", [False, True], ids=["in the step", "in a function of it"])
 def test_a_size_that_only_one_replica_knows_while_tracing(nested):
-    strategy = mirrored(trace_once=False)
+    strategy = mirrored()
 
     def replica(x):
         unknown = context()._replica_id == 1
@@ -111,7 +113,7 @@ def test_a_size_that_only_one_replica_knows_while_tracing(nested):
 @pytest.mark.quick
 def test_steps_and_loop_iterations_take_no_new_keys():
     """TensorFlow keeps a record of each key for good. The soak tests measure the memory."""
-    strategy = mirrored(trace_once=False, merge="off")
+    strategy = mirrored(merge="off")
 
     def keys(size):
         step = tf.function(lambda: strategy.run(lambda: summed(tf.ones([size]))), autograph=False)
@@ -123,12 +125,54 @@ def test_steps_and_loop_iterations_take_no_new_keys():
     assert [first, first] == [second, second] == again != other
 
 
+def test_a_sweep_uses_the_same_groups_again():
+    def trial(size):
+        strategy = shared_vars.MirroredStrategy(devices()[:: (-1) ** size])
+        step = tf.function(lambda: strategy.run(lambda: summed(tf.ones([size]))), autograph=False)
+        for result in (step(), step.python_function()):
+            assert per_replica(strategy, result) == [[2.0] * size] * 2
+        inputs = step.get_concrete_function().captured_inputs
+        (traced_key,) = (int(x) for x in inputs if x.dtype == tf.int32)
+        return strategy, (traced_key, strategy.extended._collective_ops._launchers[0]._group_key)
+
+    trials = [trial(size) for size in (1, 2, 3)]
+    assert len({keys for _, keys in trials}) == 1
+
+
+def test_two_strategies_in_one_function_keep_their_sums_apart():
+    first, second = mirrored(), mirrored()
+
+    def late_on(replica, value):
+        if context()._replica_id == replica:
+            value += tf.minimum(tf.reduce_sum(tf.random.uniform([300, 300]) ** 2), 0.0)
+        return summed(value)
+
+    @tf.function(autograph=False)
+    def step(x):
+        return first.run(late_on, (0, x)), second.run(late_on, (1, 10 * x))
+
+    for _ in range(5):
+        assert [per_replica(first, y) for y in step(tf.ones([]))] == [[2, 2], [20, 20]]
+
+
+def test_trials_in_parallel_threads_keep_their_sums_apart():
+    def trial(number):
+        strategy, x = mirrored(), tf.constant(float(number))
+        inner = tf.function(summed, autograph=False)
+        eager_run = functools.partial(strategy.run, lambda: inner(x) + summed(x))
+        steps = [eager_run, tf.function(eager_run, autograph=False)] * 10
+        return {y for step in steps for y in per_replica(strategy, step())}
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(trial, [1, 10, 100])) == [{4}, {40}, {400}]
+
+
 def test_a_thread_that_ends_hands_its_group_on():
     strategy = mirrored()
     groups = strategy.extended._collective_ops._launchers[0]._groups
-    main, seen = int(groups.key()), []
+    main, seen = groups.lease().key, []
     for _ in range(3):
-        thread = threading.Thread(target=lambda: seen.append(int(groups.key())))
+        thread = threading.Thread(target=lambda: seen.append(groups.lease().key))
         thread.start()
         thread.join()
     assert seen[0] == seen[1] == seen[2] != main

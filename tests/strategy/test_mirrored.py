@@ -173,6 +173,31 @@ def test_autograph_and_tracing_are_as_under_tensorflow():
     assert len(traces) == 4
 
 
+def test_a_function_with_an_input_signature_is_traced_once_for_all_shapes():
+    strategy, shapes = mirrored(), []
+
+    class Trainer:
+        @tf.function(input_signature=[{"x": tf.TensorSpec([None])}, tf.TensorSpec([])])
+        def step(self, batch, scale=2.0, unused=None):
+            shapes.append(batch["x"].shape.as_list())
+            return tf.distribute.get_replica_context().all_reduce("SUM", batch["x"][-1] * scale)
+
+    def batch(rows, dtype=tf.float32):
+        data = tf.data.Dataset.from_tensors({"x": tf.range(rows, dtype=dtype)})
+        return next(iter(strategy.experimental_distribute_dataset(data)))
+
+    trainer = Trainer()
+    step = trainer.step
+    assert per_replica(strategy, strategy.run(step, (batch(2),))) == [2, 2]
+    assert per_replica(strategy, strategy.run(step, (batch(5),), {"scale": 10})) == [60, 60]
+    assert shapes == [[None], [None]]
+    assert per_replica(strategy, strategy.run(step, kwargs={"batch": {"x": [3.0]}})) == [12, 12]
+    with pytest.raises(TypeError, match="int32"):
+        strategy.run(step, (batch(2, tf.int32),))
+    with pytest.raises(TypeError, match="only the 2 arguments of its input_signature"):
+        strategy.run(step, (batch(2),), {"unused": 1})
+
+
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 def test_the_report_outlives_the_variables(traced):
     strategy, made = mirrored(3), {}
@@ -254,6 +279,24 @@ def test_split_cpu_once_tensorflow_has_started():
         shared_vars.split_cpu(5)
     with pytest.raises(ValueError, match="1 or more"):
         shared_vars.split_cpu(0)
+
+
+def test_one_cpu_by_default_is_announced_once():
+    output = run_python(
+        "-c",
+        """
+import warnings
+import tensorflow as tf
+import shared_vars
+tf.config.set_visible_devices([], "GPU")
+for devices in (["CPU:0"], None, None):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        shared_vars.MirroredStrategy(devices)
+    print([x.filename for x in caught if "on one CPU" in str(x.message)])
+""",
+    )
+    assert output.splitlines() == ["[]", "['<string>']", "[]"]
 
 
 def test_importing_changes_nothing():

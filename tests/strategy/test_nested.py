@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import mirrored, per_replica
+from tests.support import executed_nodes, mirrored, per_replica
 
 context = tf.distribute.get_replica_context
 Aggregation = tf.VariableAggregation
@@ -75,6 +75,25 @@ def test_aggregated_assigns(nesting):
     call()
     assert per_replica(strategy, call()) == [11.0, 11.0]
     assert [per_replica(strategy, v) for v in variables] == [[6, 6], [3, 3], [2, 2]]
+
+
+@pytest.mark.gpu_subset
+@pytest.mark.parametrize("trace_once", [False, True])
+def test_cross_device_ops_are_used_where_they_can_be_and_nccl_nowhere(trace_once):
+    chosen = tf.distribute.ReductionToOneDevice()
+    strategy = mirrored(cross_device_ops=chosen, trace_once=trace_once)
+
+    def step():
+        return context().all_reduce("SUM", number()) + context().all_gather(number()[None], 0)[0]
+
+    def hints(fn):
+        call = tf.function(lambda: strategy.run(fn), autograph=False)
+        nodes = executed_nodes(call)
+        assert per_replica(strategy, call()) == [4, 4]
+        return {x.attr["communication_hint"].s for x in nodes if x.op.startswith("Collective")}
+
+    assert hints(step) == set()
+    assert hints(in_a_cond(step)) == {b"ring"}
 
 
 def gathered_gradient(wrap):

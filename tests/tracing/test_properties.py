@@ -1,4 +1,4 @@
-"""Random steps, some of which ask which replica runs them, compute the same with and without sharing."""
+"""Random steps, some of which differ by replica, compute the same with and without sharing."""
 
 import tensorflow as tf
 from hypothesis import example, given, settings

@@ -19,16 +19,16 @@ from shared_vars.workers.peers import DEFAULT_TIMEOUT, peers_of
 from shared_vars.workers.roster import Roster
 
 _LONGEST_TIMEOUT = 30 * 24 * 3600
-_LONGEST_SILENCE = 10.0  # TensorFlow's default, so that a death is never noticed later than there.
-_LONGEST_FAREWELL = 5.0
-_NARROW = (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16)
+_LONGEST_HEARTBEAT_TIMEOUT = 10.0  # TensorFlow's default, so we notice a dead worker no later.
+_LONGEST_WAIT_AT_EXIT = 5.0
+_NARROW_DTYPES = (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16)
 
 
 class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
     """TensorFlow's class of this name, with checked sharing, the merged path and checked workers.
 
     Workers that build different models all get a `VariableMismatchError`. A worker that never
-    arrives, stops short of a variable, exits or dies gives the others a `tf.errors.OpError`.
+    arrives, fails to make a variable, exits or dies gives the others a `tf.errors.OpError`.
     Without `TF_CONFIG`, the process is the only worker.
 
     >>> strategy = MultiWorkerMirroredStrategy(timeout=60)
@@ -61,13 +61,13 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         if roster is not None and not cluster.runtime_started():
             arrival.wait_for_cluster(roster, timeout, getattr(resolver, "port", None))
             coordination.set_timeouts(
-                roster, arrival=timeout, heartbeat=min(timeout / 2, _LONGEST_SILENCE)
+                roster, arrival=timeout, heartbeat=min(timeout / 2, _LONGEST_HEARTBEAT_TIMEOUT)
             )
         super().__init__(resolver, communication_options, merge=merge, **switches)
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
             self.extended.shared_vars_agreement = Agreement(peers)  # For `hooks.initial_value`.
-            atexit.register(peers.leave, min(timeout / 2, _LONGEST_FAREWELL))
+            atexit.register(peers.leave, min(timeout / 2, _LONGEST_WAIT_AT_EXIT))
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
         """As TensorFlow's, but also takes two things that it refuses and Keras 3's `fit` passes.
@@ -91,7 +91,7 @@ def _widened(value: Any) -> Any:
     """Booleans have no sum, and that of short integers, such as pixels, would overflow."""
 
     def widen(part: Any) -> Any:
-        narrow = tf.is_tensor(part) and part.dtype in _NARROW
+        narrow = tf.is_tensor(part) and part.dtype in _NARROW_DTYPES
         return tf.cast(part, tf.int32) if narrow else part
 
     return tf.nest.map_structure(widen, value, expand_composites=True)
