@@ -48,16 +48,6 @@ def check_ops(graph: Any, strategy: Any) -> list[Any]:
     return ops
 
 
-def suit_xla(ops: Sequence[Any]) -> bool:
-    """False if there are collectives, strings or tables, which XLA may refuse."""
-    computed = (op for op in ops if op.type not in ("Const", "Identity", "Placeholder"))
-    return not any(
-        op.type.startswith(("Collective", "LookupTable"))
-        or (op.type != "Assert" and any(x.dtype == tf.string for x in (*op.inputs, *op.outputs)))
-        for op in computed
-    )
-
-
 def _is_seeded(op: Any) -> bool:
     if not any(attr.name == "seed2" for attr in op.op_def.attr):
         return False

@@ -10,7 +10,8 @@ import tensorflow as tf
 from shared_vars._tf import func_graphs
 from shared_vars._tf.function_calls import Function
 from shared_vars.optimizers import joint_updates
-from shared_vars.shared_traces import op_checks, optimized_once
+from shared_vars import optimized_once
+from shared_vars.shared_traces import op_checks
 from shared_vars.shared_traces.arguments import Arguments
 from shared_vars.shared_traces.hooks import AnyReplica
 from shared_vars.shared_traces.refusal import CannotShare
@@ -65,7 +66,7 @@ class SharedTrace:
         read_only = [at for at, x in enumerate(graph.inputs) if op_checks.is_only_read(x)]
         function, names = Function(graph, read_only), strategy.extended.worker_devices
         # XLA takes only the variables of its own device.
-        self.compiled = xla and op_checks.suit_xla(ops) and not any(map(_is_resource, common))
+        self.compiled = xla and optimized_once.suit_xla(ops) and not any(map(_is_resource, common))
         if self.compiled:
             self._functions = [optimized_once.compiled(function)] * len(names)
         else:

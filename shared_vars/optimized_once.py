@@ -8,13 +8,16 @@ without one, an op that fails in it is reported as no more than "RecvAsync is ca
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from shared_vars._tf import grappler
 from shared_vars._tf.function_calls import Function
+from shared_vars._tf.graph_pieces import Piece
 from shared_vars._tf.protos import FunctionDef, NodeDef
+
+F = TypeVar("F", Function, Piece)
 
 # With fewer ops on all devices together Grappler is quick, and inlining gives the fastest step.
 FEWEST_OPS = 3000
@@ -23,7 +26,7 @@ _bytes_left = 256 << 20
 _BYTES_PER_KERNEL = 1024
 
 
-def for_each(devices: Sequence[str], function: Function, ops: Sequence[Any]) -> list[Function]:
+def for_each(devices: Sequence[str], function: F, ops: Sequence[Any]) -> list[F]:
     """What each device is to call: the function as it is, or optimized if that pays."""
     global _bytes_left
     # A GPU's layouts and fusions depend on the real device, so Grappler must see each copy.
@@ -51,7 +54,17 @@ def for_each(devices: Sequence[str], function: Function, ops: Sequence[Any]) -> 
     ]
 
 
-def compiled(function: Function) -> Function:
+def suit_xla(ops: Sequence[Any]) -> bool:
+    """False if there are collectives, strings or tables, which XLA may refuse."""
+    computed = (op for op in ops if op.type not in ("Const", "Identity", "Placeholder"))
+    return not any(
+        op.type.startswith(("Collective", "LookupTable"))
+        or (op.type != "Assert" and any(x.dtype == tf.string for x in (*op.inputs, *op.outputs)))
+        for op in computed
+    )
+
+
+def compiled(function: F) -> F:
     """The function as XLA compiles it, for whichever device calls it."""
     traced = function.definitions()[0]
     traced.signature.name += "_compiled"

@@ -1,0 +1,198 @@
+"""Copies ops between graphs, and makes a function of some of a graph's ops."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    c_api_util,
+    func_graph,
+    ops,
+)
+from tensorflow.python.ops import handle_data_util
+
+from shared_vars._tf.protos import AttrValue, FunctionDef
+
+# These speak of the graph that the op is copied from.
+_NOT_COPIED = ("_class", "_output_shapes", "_has_manual_control_dependencies")
+
+
+def new_graph(name: str) -> Any:
+    """An empty graph that can capture tensors of the current one."""
+    graph = func_graph.FuncGraph(name)
+    graph._add_control_dependencies = True  # Conds and loops in it keep their effects.
+    return graph
+
+
+def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> Any:
+    """An op like `op` in the current graph. Errors in it point at the line that made `op`."""
+    graph, node = tf.compat.v1.get_default_graph(), op.node_def
+    node.name, node.device = graph.unique_name(node.name), device
+    del node.input[:]
+    for name in _NOT_COPIED:
+        node.attr.pop(name, None)
+    for name, value in attributes.items():
+        node.attr[name].CopyFrom(value)
+    for value in node.attr.values():
+        for function in (value.func, *value.list.func):
+            if function.name:
+                graph._add_function_recursive(_function(op.graph, function.name))
+    inputs = [x if x.graph is graph else graph.capture(x) for x in inputs]
+    made = ops._create_c_op(graph, node, inputs, [], op.op_def, extract_traceback=False)
+    if op.traceback is not None:
+        pywrap_tf_session.TF_SetOpStackTrace(made, op.traceback)
+    return graph._create_op_from_tf_operation(made, compute_device=False)
+
+
+def body_of(op: Any, function: Any) -> Any:
+    """The graph of a function that one of `op`'s attributes names."""
+    return _function(op.graph, function.name).graph
+
+
+def is_compiled_call(op: Any) -> bool:
+    """Whether XLA must compile the function that `op` calls."""
+    attributes = _function(op.graph, op.get_attr("f").name).definition.attr
+    return any("_XlaMustCompile" in x and x["_XlaMustCompile"].b for x in (op.node_def.attr, attributes))
+
+
+def called_directly(op: Any) -> Any:
+    """If `op`'s type is the name of a function, that function's graph. Else None."""
+    return op.graph._get_function(op.type).graph if op.graph._is_function(op.type) else None
+
+
+def _function(graph: Any, name: str) -> Any:
+    while not graph._is_function(name):
+        graph = graph.outer_graph
+    return graph._get_function(name)
+
+
+def run_after(op: Any, earlier: Iterable[Any]) -> None:
+    op._add_control_inputs(list(earlier))
+
+
+def mark(op: Any, name: str) -> None:
+    """Sets a private attribute, which `is_marked` finds in every copy of the op's graph."""
+    op._set_attr(name, AttrValue(b=True))
+
+
+def is_marked(op: Any, name: str) -> bool:
+    return name in op.node_def.attr
+
+
+class Piece:
+    """Some ops of a graph as a function, which any device can call. It has no gradient.
+
+    Args:
+        body: The ops.
+        inputs: The tensors that they take from the rest of the graph.
+        outputs: The tensors to return.
+        effects: The ops that must run even if no output needs them.
+        read_only: The indices of the resources among the inputs that no op changes.
+    """
+
+    def __init__(
+        self,
+        body: Sequence[Any],
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        effects: Sequence[Any],
+        read_only: Collection[int],
+    ) -> None:
+        graph, name = body[0].graph, f"__inference_stage_{ops.uid()}"
+        with graph._c_graph.get() as c_graph:
+            made = pywrap_tf_session.TF_GraphToFunction_wrapper(
+                c_graph,
+                name,
+                False,
+                [op._c_op for op in body],
+                [x._as_tf_output() for x in inputs],
+                [x._as_tf_output() for x in outputs],
+                [],
+                [op._c_op for op in effects],
+                [],
+                None,
+                b"",
+            )
+        owned = c_api_util.ScopedTFFunction(made, name)
+        with owned.get() as function, c_api_util.tf_buffer() as buffer:
+            pywrap_tf_session.TF_FunctionToFunctionDef(function, buffer)
+            definition = FunctionDef.FromString(pywrap_tf_session.TF_GetBuffer(buffer))
+        definition.ClearField("arg_attr")
+        for at, tensor in enumerate(inputs):
+            shapes = definition.arg_attr[at].attr["_output_shapes"].list.shape
+            shapes.append(tensor.shape.as_proto())
+            if tensor.dtype == tf.resource:
+                for held in handle_data_util.get_resource_handle_data(tensor).shape_and_type:
+                    definition.signature.input_arg[at].handle_data.add(
+                        dtype=held.dtype, shape=held.shape
+                    )
+        self._outputs = [(x.dtype, x.shape) for x in outputs]
+        self._read_only, self._stateful = sorted(read_only), definition.signature.is_stateful
+        self._function = self._registered(definition, list(graph._functions.values()))
+
+    def definitions(self) -> list[FunctionDef]:
+        """The function, and then those that it may call."""
+        return [function.definition for function in (self._function, *self._function.children)]
+
+    def run_as(self, definition: FunctionDef) -> Piece:
+        """The same function with another body, which may call this one or what this one calls."""
+        other = copy.copy(self)
+        other._function = self._registered(definition, [self._function, *self._function.children])
+        return other
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        """The op that calls it, in the current graph."""
+        caller = tf.compat.v1.get_default_graph()
+        caller._add_function_recursive(self._function)
+        call = atomic_function.partitioned_call_op(
+            self._function.name,
+            inputs,
+            self._stateful,
+            [dtype.as_datatype_enum for dtype, _ in self._outputs],
+            context.context().function_call_options.config_proto_serialized,
+        )
+        read_only = AttrValue(list=AttrValue.ListValue(i=self._read_only))
+        call._set_attr(auto_control_deps_utils.READ_ONLY_RESOURCE_INPUTS_ATTR, read_only)
+        call._gradient_function = _no_gradient
+        for (_, shape), output in zip(self._outputs, call.outputs):
+            output.set_shape(shape)
+        orderer = getattr(caller, "experimental_acd_manager", None)
+        if self._stateful and orderer and all(x.dtype != tf.resource for x in inputs):
+            orderer.run_independently(call)  # Or each device would wait for the one before.
+        return call
+
+    def _registered(self, definition: FunctionDef, callees: list[Any]) -> Any:
+        runtime = context.context()
+        runtime.add_function_def(definition)
+        options = atomic_function.CallOptions(is_stateful=self._stateful)
+        return atomic_function.AtomicFunction(
+            definition.signature.name, runtime, None, callees, options
+        )
+
+
+def _no_gradient(call: Any, *gradients: Any) -> Any:
+    raise LookupError(
+        "A partitioned function has no gradient. Open the GradientTape inside the function."
+    )
+
+
+def traced(fn: Any, specs: Sequence[tf.TensorSpec]) -> Any:
+    """The graph of a function that captures nothing and has no effects."""
+    graph = func_graph.FuncGraph("expansion")
+    with graph.as_default(), graph.device(None):
+        graph.inputs = [tf.compat.v1.placeholder(x.dtype, x.shape) for x in specs]
+        graph.outputs = list(fn(*graph.inputs))
+    return graph
+
+
+def variable_spec(handle: Any) -> tf.TensorSpec | None:
+    """The dtype and shape of the variable behind a handle, if the handle tells them."""
+    held = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.TensorSpec(held[0].shape, held[0].dtype) if held else None

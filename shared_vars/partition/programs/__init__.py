@@ -1,0 +1,1 @@
+"""The program that the replicas run in place of one device's graph, and how it is built."""

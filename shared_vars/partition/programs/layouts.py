@@ -1,0 +1,32 @@
+"""How a tensor of the one-device graph is spread over the replicas."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Union
+
+
+class Kind(enum.Enum):
+    WHOLE = "every replica has all of it"
+    PARTIAL = "the replicas' tensors add up to it"
+    OPAQUE = "each replica has a kernel's private notes on its own rows"
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Each replica has the part of an axis that goes with its rows.
+
+    The axis has the same number of entries for each row of the batch, in the rows' order. For a
+    tensor list or an optional, it is an axis of the items.
+    """
+
+    axis: int
+
+
+Layout = Union[Kind, Split]
+WHOLE, PARTIAL, OPAQUE = Kind.WHOLE, Kind.PARTIAL, Kind.OPAQUE
+
+
+class CannotConvert(Exception):
+    """A list, an optional or a kernel's notes is needed in another layout than it was made in."""

@@ -1,0 +1,31 @@
+"""The rules by which ops run on shares, in families. An op that has none runs whole."""
+
+from shared_vars.partition.rules import (
+    containers,
+    control,
+    elementwise,
+    indexing,
+    integers,
+    matmul,
+    neural,
+    random,
+    reduce,
+    shape,
+    state,
+)
+from shared_vars.partition.rules.signatures import RULES
+
+__all__ = [
+    "RULES",
+    "containers",
+    "control",
+    "elementwise",
+    "indexing",
+    "integers",
+    "matmul",
+    "neural",
+    "random",
+    "reduce",
+    "shape",
+    "state",
+]

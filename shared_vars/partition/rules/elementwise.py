@@ -1,0 +1,92 @@
+"""Ops that treat each element apart from the others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars.partition.programs.facts import Facts
+from shared_vars.partition.programs.layouts import PARTIAL, WHOLE
+from shared_vars.partition.programs.nodes import Node
+from shared_vars.partition.programs.values import Value
+from shared_vars.partition.rules.signatures import Signature, letters, rule
+
+_ALL = (range(1 << 20),)
+_EACH = ((0,), (1,))
+_FIRST = ((0,),)
+_LINEAR = {
+    **dict.fromkeys(["Add", "AddN", "AddV2", "Neg", "Sub"], _ALL),
+    **dict.fromkeys(["DivNoNan", "MulNoNan", "RealDiv"], _FIRST),
+    **dict.fromkeys(["RsqrtGrad", "SqrtGrad"], ((1,),)),
+    "Mul": _EACH,
+    "SelectV2": ((1, 2),),
+}
+
+
+@rule("""
+    Abs Acos Acosh Add AddN AddV2 Angle AsString Asin Asinh Atan Atan2 Atanh BitwiseAnd BitwiseOr
+    BitwiseXor Ceil ClipByValue Complex ComplexAbs Conj Cos Cosh Digamma DivNoNan Elu EluGrad Equal
+    Erf Erfc Erfinv Exp Expm1 Floor FloorDiv FloorMod Greater GreaterEqual Imag Invert IsFinite
+    IsInf IsNan LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p LogicalAnd
+    LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual Pow Real RealDiv Reciprocal
+    ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round Rsqrt RsqrtGrad SelectV2
+    Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad
+    Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlog1py Xlogy
+    Bucketize StaticRegexReplace StringLength StringLower StringStrip StringToHashBucketFast
+    StringToHashBucketStrong StringToNumber StringUpper
+""")
+def _elementwise(node: Node) -> Signature | None:
+    if node.op.type in ("Equal", "NotEqual") and not node.attr("incompatible_shape_error"):
+        return None  # Shapes that do not fit then give one False.
+    ranks = [node.rank(at) for at in range(len(node.inputs))]
+    labels = letters(max(ranks))
+    inputs = [labels[len(labels) - rank :] for rank in ranks]
+    is_number = not node.op.outputs[0].dtype.is_bool and node.op.outputs[0].dtype != tf.string
+    linear = _LINEAR.get(node.op.type, ()) if is_number else ()
+    if node.op.type == "RealDiv" and node.op.outputs[0].dtype.is_integer:
+        linear = ()
+    return Signature(inputs, [labels], linear=linear, broadcasts=True)
+
+
+@rule("Select")
+def _select(node: Node) -> Signature:
+    labels = letters(node.rank(1))
+    return Signature([labels[: node.rank(0)], labels, labels], [labels], linear=[(1, 2)])
+
+
+@rule("BiasAdd")
+def _bias_add(node: Node) -> Signature:
+    labels = letters(node.rank(0))
+    channels = labels[1 if node.attr("data_format") == b"NCHW" else -1]
+    return Signature([labels, channels], [labels])
+
+
+@rule("Cast")
+def _cast(node: Node) -> Signature:
+    """The terms of a sum can overflow a narrower dtype, or be rounded away, where it would not."""
+    labels, old, new = letters(node.rank(0)), node.attr("SrcT"), node.attr("DstT")
+    widens = old.is_floating and new.is_floating and new.size > old.size
+    return Signature([labels], [labels], linear=_FIRST if widens else ())
+
+
+@rule("OnesLike ZerosLike")
+def _constant_like(node: Node) -> Signature | list[Value]:
+    labels, value = letters(node.rank(0)), node.inputs[0]
+    if value.layout is not PARTIAL:
+        return Signature([labels], [labels])
+    (tensor,) = node.copy([value.forms[value.layout]]).outputs  # Only the shape matters.
+    return [node.result(0, WHOLE, tensor, Facts(value.dims))]
+
+
+@rule("EnsureShape PlaceholderWithDefault")
+def _with_shape(node: Node) -> Signature:
+    labels, shape = letters(node.rank(0)), tf.TensorShape(node.attr("shape"))
+
+    def emit(tensors: list[Any], label: str) -> list[Any]:
+        if shape.rank is None:
+            return [tf.identity(tensors[0])]
+        own = [None if x == label else length for x, length in zip(labels, shape.as_list())]
+        return [tf.ensure_shape(tensors[0], own)]
+
+    return Signature([labels], [labels], linear=_FIRST, emit=emit)

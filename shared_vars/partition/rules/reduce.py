@@ -1,0 +1,183 @@
+"""Ops that reduce or scan along some axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import graph_pieces
+from shared_vars.partition.programs import sizes
+from shared_vars.partition.programs.facts import Facts
+from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Split
+from shared_vars.partition.programs.nodes import Node
+from shared_vars.partition.programs.values import Value
+from shared_vars.partition.rules.signatures import Signature, letters, replaced, rule
+
+_SHARE_MEAN = "_shared_vars_share_mean"
+_COMBINERS = {
+    "Max": tf.reduce_max,
+    "Min": tf.reduce_min,
+    "Any": tf.reduce_any,
+    "All": tf.reduce_all,
+    "Prod": tf.reduce_prod,
+}
+
+
+def _reduction(node: Node) -> Signature:
+    """The labels of an op that reduces input 0 along the axes in input 1."""
+    labels, dims = letters(node.rank(0)), node.dims(0)
+    axes, keeps = node.axes(1, len(labels)), node.attr("keep_dims")
+    kept = [1 if at in axes else x for at, x in enumerate(dims) if keeps or at not in axes]
+    summed = "".join(labels[at] for at in axes)
+    return Signature([labels], [replaced(labels, axes, "." * keeps)], summed, [(0,)], dims=kept)
+
+
+def _reduces_rows(node: Node, signature: Signature) -> str | None:
+    """The label of the input's split axis, if the op reduces it."""
+    layout = node.inputs[0].layout
+    label = signature.inputs[0][layout.axis] if isinstance(layout, Split) else "."
+    return label if label in signature.summed else None
+
+
+@rule("Sum")
+def _sum(node: Node) -> Signature | list[Value]:
+    origin = node.inputs[1].origin
+    if not node.inputs[1].is_constant and origin and origin.op.type == "BroadcastGradientArgs":
+        return _undo_broadcast(node, origin.entries(node.inputs[1].output_index))
+    return _reduction(node)
+
+
+def _undo_broadcast(node: Node, operand: list[sizes.Dim]) -> Signature | list[Value]:
+    """The gradient of an operand that was broadcast. Its axes are chosen as the step runs.
+
+    An axis with the batch's rows is among them only if the batch has one row. Every replica then
+    holds that row, so summing its own part is right either way.
+    """
+    origin, dims = node.inputs[1].origin, node.dims(0)
+    span = max(len(origin.entries(0)), len(origin.entries(1)))
+    kept = [*[1] * (span - len(operand)), *operand, *dims[span:]]
+    labels, share = letters(len(dims)), node.program.share
+    output = "".join(x if share.divides(dim) else "." for x, dim in zip(labels, kept))
+    summed = "".join(x for x, dim in zip(labels, kept) if dim == 1)
+    if not node.attr("keep_dims"):
+        # The result has no known rank, but a Reshape follows, which can take it with all axes.
+        (result,) = node.run_whole_on_demand()
+        specs = [tf.TensorSpec(x.shape_in(WHOLE), x.dtype) for x in node.inputs]
+        graph = graph_pieces.traced(lambda x, axes: [tf.reduce_sum(x, axes, True)], specs)
+        (result.with_axes_kept,) = node.walk(node.program, graph, node.inputs, [0])
+        return [result]
+    return Signature([labels], [output], summed, [(0,)], dims=kept)
+
+
+@rule("Mean")
+def _mean(node: Node) -> Signature | list[Value] | None:
+    signature, dtype, share = _reduction(node), node.inputs[0].dtype, node.program.share
+    if not dtype.is_floating:
+        return Signature(signature.inputs, signature.outputs, dims=signature.dims)
+
+    def emit(tensors: list[Any], label: str) -> list[Any]:
+        (mean,) = node.copy(tensors).outputs
+        if label not in signature.summed:
+            return [mean]
+        return [mean * tf.cast(share.rows / share.total, dtype)]
+
+    signature.emit = emit
+    label = _reduces_rows(node, signature)
+    return (label and _variance(node, signature, label)) or signature
+
+
+def _variance(node: Node, signature: Signature, label: str) -> list[Value] | None:
+    """The mean of (x - mean(x))², in the same exchange as mean(x).
+
+    Each replica measures around its own mean. The parts are put together in float64, where the
+    squares of a large mean do not swamp a small variance.
+    """
+    squares = node.inputs[0].origin
+    if squares is None or squares.op.type != "SquaredDifference" or node.inputs[0].dtype.size > 4:
+        return None
+    x, mean = squares.inputs
+    of_x = mean.origin is not None and mean.origin.op.type == "Mean" and mean.origin.inputs[0] is x
+    if not of_x or not mean.origin.attr("keep_dims") or mean.program is not node.program:
+        return None
+    axes, share = node.axes(1, node.rank(0)), node.program.share
+    if x.layout != node.inputs[0].layout or {*mean.origin.axes(1, node.rank(0))} != {*axes}:
+        return None
+    own = x.get(x.layout, node.need)
+    centre = tf.reduce_mean(own, axes, keepdims=True)
+    spread = tf.reduce_mean(tf.math.squared_difference(own, centre), axes, keepdims=True)
+    node.program.on_rows.update((centre.op, spread.op))
+    centre, spread = tf.cast(centre, tf.float64), tf.cast(spread, tf.float64)
+    weight = tf.cast(share.rows / share.total, tf.float64)
+    parts = share.unless_borrowed(tf.stack([centre, spread + tf.square(centre)]) * weight)
+    total = Value(node.program, tf.float64, Facts(), PARTIAL, parts).get(WHOLE, node.need)
+    first, second = tf.unstack(total, 2)
+    mean.keep(WHOLE, tf.cast(first, x.dtype))
+    variance = tf.cast(tf.maximum(second - tf.square(first), 0), x.dtype)
+    variance = variance if node.attr("keep_dims") else tf.squeeze(variance, axes)
+    return [node.result(0, WHOLE, variance, Facts(tuple(signature.dims or ())))]
+
+
+@rule("Max Min Any All Prod")
+def _extreme(node: Node) -> Signature | list[Value]:
+    """Each replica reduces its rows into its own line of a table, which is then reduced."""
+    signature, share = _reduction(node), node.program.share
+    label = _reduces_rows(node, signature)
+    if label is None:
+        return Signature(signature.inputs, signature.outputs, dims=signature.dims)
+    value, kind = node.inputs[0], node.op.type
+    (own,) = node.copy([value.get(value.layout, node.need), node.whole(1)]).outputs
+    node.program.on_rows.add(own.op)
+    if kind in ("Max", "Min") and own.dtype.is_floating:
+        neutral = float("-inf" if kind == "Max" else "inf")
+    else:
+        neutral = {"Any": False, "All": True, "Prod": 1}.get(kind)
+        neutral = getattr(own.dtype, "min" if kind == "Max" else "max") if neutral is None else neutral
+    own = share.unless_borrowed(own, tf.constant(neutral, own.dtype))
+    line = tf.cast(own, tf.int32) if own.dtype.is_bool else own
+    around = [[share.index, share.replicas - 1 - share.index], *[[0, 0]] * len(signature.outputs[0])]
+    facts = Facts((share.replicas, *(signature.dims or ())))
+    table = Value(node.program, line.dtype, facts, PARTIAL, tf.pad(line[None], around))
+    lines = tf.cast(table.get(WHOLE, node.need), own.dtype)
+    return [node.result(0, WHOLE, _COMBINERS[kind](lines, 0), Facts(tuple(signature.dims or ())))]
+
+
+@rule("L2Loss")
+def _half_sum_of_squares(node: Node) -> Signature:
+    labels = letters(node.rank(0))
+    return Signature([labels], [""], labels)
+
+
+@rule("ArgMax ArgMin")
+def _position(node: Node) -> Signature:
+    labels = letters(node.rank(0))
+    return Signature([labels], [replaced(labels, node.axes(1, len(labels)), "")])
+
+
+@rule("Cumsum Cumprod CumulativeLogsumexp")
+def _scan(node: Node) -> Signature:
+    labels = replaced(letters(node.rank(0)), node.axes(1, node.rank(0)), None)
+    return Signature([labels], [labels], linear=[(0,)] if node.op.type == "Cumsum" else ())
+
+
+@tf.custom_gradient
+def share_mean(x: Any) -> Any:
+    """In a partitioned function, `x` with each row replaced by the mean of its replica's rows.
+
+    This is the one op whose result depends on the replicas. It is its own gradient.
+    """
+    marked = tf.raw_ops.Snapshot(input=x)
+    graph_pieces.mark(marked.op, _SHARE_MEAN)
+    return marked, share_mean
+
+
+@rule("Snapshot")
+def _share_mean(node: Node) -> list[Value]:
+    if not graph_pieces.is_marked(node.op, _SHARE_MEAN):
+        return node.inputs
+    value = node.inputs[0]
+    is_split = value.layout == Split(0) or (value.dims and node.program.share.divides(value.dims[0]))
+    layout = Split(0) if is_split else WHOLE
+    rows = value.get(layout, node.need)
+    mean = tf.broadcast_to(tf.reduce_mean(rows, 0, keepdims=True), tf.shape(rows))
+    return [node.result(0, layout, mean, Facts(value.dims))]
