@@ -23,7 +23,7 @@ def packed(
         optimizer: A Keras 3 optimizer, built or not.
         bucket_bytes: The most that the variables of one bucket may hold together.
         max_variable_bytes: A larger variable is updated on its own.
-        elementwise: Your word that a subclass's `update_step` treats every element alike and on
+        elementwise: Declares that a subclass's `update_step` treats every element alike and on
             its own, whatever the variable's name and shape. Without it, subclasses are not packed.
 
     Raises:

@@ -28,7 +28,7 @@ def watch_restores(optimizer: Any) -> None:
 def check_deferred_restore(optimizer: Any) -> None:
     """Raises if a restore that came before `build` had nothing for some of the new slots."""
     if "_restore_from_tensors" not in vars(optimizer._iterations):
-        return  # Nobody has asked to watch.
+        return  # `watch_restores` was not called for this optimizer.
     with tf.init_scope():
         if _stamp(optimizer._iterations) >= 0 and tf.executing_eagerly():
             _check(optimizer, int(optimizer._iterations.numpy()))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
 
 from shared_vars._tf import autograph, classes, distribute, keras_variables
 
@@ -165,12 +166,20 @@ def checked_gradients(optimizer: Any, gradients: Any, variables: Any) -> tuple[A
 
 @contextlib.contextmanager
 def creating_variables(optimizer: Any) -> Iterator[None]:
-    """Steps out of any trace, into the optimizer's strategy."""
+    """Steps out of any trace and any replica, into the optimizer's strategy.
+
+    A `build` may assign to its slots, as ScheduleFreeAdamW's does. In a replica that would reach
+    one copy, and in a function's first trace none, since TensorFlow never runs that trace.
+    """
     strategy = strategy_of(optimizer)
-    with tf.init_scope():
-        outside = not tf.distribute.has_strategy() and not distribute.is_default(strategy)
-        with strategy.scope() if outside else contextlib.nullcontext():
-            yield
+    with tf.init_scope(), contextlib.ExitStack() as stack:
+        if distribute.in_replica_of(strategy) or distribute.only_device() is not None:
+            stack.enter_context(distribute_lib.UpdateContext(None))
+            distribute_lib._push_per_thread_mode(distribute_lib._CrossReplicaThreadMode(strategy))
+            stack.callback(distribute_lib._pop_per_thread_mode)
+        elif not tf.distribute.has_strategy() and not distribute.is_default(strategy):
+            stack.enter_context(strategy.scope())
+        yield
 
 
 def with_each_copy(optimizer: Any, jobs: Sequence[tuple[Any, Callable[[], None]]]) -> None:
@@ -226,7 +235,7 @@ def stand_in(
 
 
 def apply_scaled(scaler: Any, inner: Any, finite: Any, gradients: Any, variables: Any) -> None:
-    """A LossScaleOptimizer's step on one device, around `inner`, with the verdict given."""
+    """A LossScaleOptimizer's step on one device, around `inner`. `finite` replaces its check."""
     result = _copy(scaler)
     vars(result).update(inner_optimizer=inner, check_finite=lambda _: finite)
     result._common_apply(gradients, variables)

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops import resource_variable_ops
@@ -20,6 +21,8 @@ class VirtualVariable(tf.Variable):
         storage: The real variable behind it.
         strategy: The strategy among whose replicas it stands for a mirrored variable.
     """
+
+    _should_act_as_resource_variable = True  # Otherwise a SavedModel has no variable for it.
 
     def __init__(
         self, storage: tf.Variable, shape: tuple[int, ...], name: str, strategy: Any = None
@@ -45,6 +48,7 @@ class VirtualVariable(tf.Variable):
     shape = property(lambda self: self._shape)
     dtype = property(lambda self: self.storage.dtype)
     device = property(lambda self: self.storage.device)
+    graph = property(lambda self: self.storage.graph)
     trainable = property(lambda self: self.storage.trainable)
     synchronization = property(lambda self: self.storage.synchronization)
     aggregation = property(lambda self: self.storage.aggregation)
@@ -56,20 +60,39 @@ class VirtualVariable(tf.Variable):
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self.read(), dtype, name=name)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.read().__array__(*args, **kwargs)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(self.numpy(), dtype)
 
-    def __getitem__(self, index: Any) -> tf.Tensor:
-        return self.read()[index]
+    def __tf_tracing_type__(self, context: Any) -> _ByIdentity:
+        return _ByIdentity(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.read())
+
+    def __int__(self) -> int:
+        return int(self.read())
 
     def __float__(self) -> float:
         return float(self.read())
+
+    def __complex__(self) -> complex:
+        return complex(self.read())
+
+    def __copy__(self) -> VirtualVariable:
+        return self
+
+    def __reduce__(self) -> Any:
+        """A deep copy, or a pickled one, is a plain variable with the present value."""
+        return self._snapshot().__reduce__()
 
     def value(self) -> tf.Tensor:
         return self.read()
 
     def read_value(self) -> tf.Tensor:
         return self.read()
+
+    def is_initialized(self, name: Any = None) -> tf.Tensor:
+        return self.storage.is_initialized(name)
 
     def numpy(self) -> Any:
         return self.read().numpy()
@@ -100,11 +123,42 @@ class VirtualVariable(tf.Variable):
     def scatter_sub(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
         return self._scatter(tf.tensor_scatter_nd_sub, sparse_delta)
 
+    def scatter_min(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self._scatter(tf.tensor_scatter_nd_min, sparse_delta)
+
+    def scatter_max(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self._scatter(tf.tensor_scatter_nd_max, sparse_delta)
+
+    def scatter_mul(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self.assign(self.read() * self._row_products(sparse_delta))
+
+    def scatter_div(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+        return self.assign(self.read() / self._row_products(sparse_delta))
+
     def scatter_update(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
         return self._scatter(tf.tensor_scatter_nd_update, sparse_delta)
 
+    def scatter_nd_add(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
+        return self.assign(tf.tensor_scatter_nd_add(self.read(), indices, updates))
+
+    def scatter_nd_sub(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
+        return self.assign(tf.tensor_scatter_nd_sub(self.read(), indices, updates))
+
+    def scatter_nd_update(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
+        return self.assign(tf.tensor_scatter_nd_update(self.read(), indices, updates))
+
+    def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
+        return tf.gather(self.read(), indices)
+
     def _scatter(self, op: Any, rows: tf.IndexedSlices) -> VirtualVariable:
         return self.assign(op(self.read(), tf.expand_dims(rows.indices, -1), rows.values))
+
+    def _row_products(self, rows: tf.IndexedSlices) -> tf.Tensor:
+        return tf.math.unsorted_segment_prod(rows.values, rows.indices, self.shape[0])
+
+    def _strided_slice_assign(self, **arguments: Any) -> VirtualVariable:
+        """What `variable[...].assign(value)` calls."""
+        return self.assign(tf.raw_ops.TensorStridedSliceUpdate(input=self.read(), **arguments))
 
     @property
     def _shared_name(self) -> str:
@@ -117,7 +171,10 @@ class VirtualVariable(tf.Variable):
         self.assign(restored_tensors[_VALUE_KEY])
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
-        object_map[self] = self._snapshot()
+        if self in object_map:  # An asynchronous checkpoint keeps the copies of its first write.
+            object_map[self].assign(self.read())
+        else:
+            object_map[self] = self._snapshot()
 
     def _export_to_saved_model_graph(
         self, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any
@@ -148,6 +205,34 @@ class VirtualVariable(tf.Variable):
             )
 
 
+class _ByIdentity(tf.types.experimental.TraceType):
+    """As a `tf.function`'s argument, each view gets a trace of its own, which captures it."""
+
+    def __init__(self, view: VirtualVariable) -> None:
+        self._view = view
+
+    def is_subtype_of(self, other: Any) -> bool:
+        return self == other
+
+    def most_specific_common_supertype(self, others: Any) -> _ByIdentity | None:
+        return self if all(self == other for other in others) else None
+
+    def placeholder_value(self, placeholder_context: Any = None) -> VirtualVariable:
+        return self._view
+
+    def to_tensors(self, value: Any) -> list[tf.Tensor]:
+        return []
+
+    def cast(self, value: Any, cast_context: Any) -> Any:
+        return value
+
+    def __hash__(self) -> int:
+        return id(self._view)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other._view is self._view
+
+
 def with_value(like: Any, value: tf.Variable | None = None) -> Any:
     """Another Keras variable with the settings of `like`, which reads and writes `value`."""
     value = like._value if value is None else value
@@ -159,13 +244,13 @@ def with_value(like: Any, value: tf.Variable | None = None) -> Any:
     return variable
 
 
-def rehouse(variable: Any, value: tf.Variable) -> None:
+def set_value_variable(variable: Any, value: tf.Variable) -> None:
     """Makes `value` the storage of a Keras variable."""
     variable._value = value
 
 
-def standing_for(view: VirtualVariable, variable: tf.Variable) -> VirtualVariable:
-    """Has a Keras optimizer take `view` for `variable`."""
+def with_identity_of(view: VirtualVariable, variable: tf.Variable) -> VirtualVariable:
+    """Makes a Keras optimizer look up the slots of `variable` when it is given `view`."""
     view._unique_id = variable._unique_id
     return view
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from shared_vars._tf import autograph, distribute, keras_checkpoints, keras_optimizers
 from shared_vars._tf.classes import wrap_method
+from shared_vars._tf.collective_internals import in_xla
 from shared_vars.optimizers import packing_report, reduction, rules, step
 from shared_vars.optimizers.packer import Packer
 from shared_vars.optimizers.plan import Options
@@ -49,20 +51,36 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     if optimizer.built:
         return build(*args, **kwargs)
     _restrict_inner_optimizers(optimizer)
-    if packer.reason(optimizer) is None and (args or kwargs):
-        variables = (*args, *kwargs.values())[0]
-        with keras_optimizers.creating_variables(optimizer):
+    variables = next(iter((*args, *kwargs.values())), None)
+    with keras_optimizers.creating_variables(optimizer), _explaining_unset_weights(optimizer):
+        if packer.reason(optimizer) is None and variables is not None:
             packer.build(optimizer, lambda: build(*args, **kwargs), variables)
-    else:
-        build(*args, **kwargs)
+        else:
+            build(*args, **kwargs)
     keras_checkpoints.check_deferred_restore(optimizer)
     return None
+
+
+@contextlib.contextmanager
+def _explaining_unset_weights(optimizer: Any) -> Iterator[None]:
+    """Names the cause if `build` fails on weights that a function will set once it is traced."""
+    try:
+        yield
+    except (ValueError, tf.errors.OpError) as error:
+        for weight in keras_optimizers.trained(optimizer) if tf.executing_eagerly() else ():
+            if not keras_optimizers.backing(weight).is_initialized():
+                raise ValueError(
+                    f"{type(optimizer).__name__} could not be built: '{weight.name}' was made in "
+                    "the tf.function that is being traced, and has no value yet for slots to start "
+                    "from. Build the model before its first step."
+                ) from error
+        raise
 
 
 def _restrict_inner_optimizers(optimizer: Any) -> None:
     """An optimizer that we do not know may run the rules of those inside it on every device."""
     reason = keras_optimizers.extension(optimizer).no_owners
-    if not _hands_steps_on(optimizer):
+    if not _is_keras_wrapper(optimizer):
         reason = reason or f"it is inside a {type(optimizer).__name__}"
     for inner in keras_optimizers.inner_optimizers(optimizer):
         packer = keras_optimizers.extension(inner)
@@ -71,7 +89,7 @@ def _restrict_inner_optimizers(optimizer: Any) -> None:
             _restrict_inner_optimizers(inner)
 
 
-def _hands_steps_on(optimizer: Any) -> bool:
+def _is_keras_wrapper(optimizer: Any) -> bool:
     """Whether this is one of Keras's own wrappers, which leave the reduction to what they wrap."""
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
         return not keras_optimizers.inner_optimizers(optimizer.inner_optimizer)
@@ -89,19 +107,23 @@ def _apply(
             optimizer.build(given)
         optimizer.built = True
     variables = keras_optimizers.trained(optimizer) if given is None else given
-    # Keras has its own words for a bad call. A SavedModel holds Keras's step, on plain slots.
+    # Keras raises the errors for a bad call. A SavedModel holds Keras's step, on plain slots.
     if not len(grads) or len(grads) != len(variables) or distribute.is_exporting():
         return apply(grads, given, **rest)
 
     scaled = type(optimizer) is keras.optimizers.LossScaleOptimizer
     rule = optimizer.inner_optimizer if scaled else optimizer
     packer = keras_optimizers.extension(rule)
+    if packer is not None and packer.has_owners and _is_compiled_with_collectives(rule):
+        # Owners give each replica another program. XLA compiles each alone, and may drop, merge
+        # or reorder its collectives, so that the replicas would wait for each other for ever.
+        packer.forbid_owners(rule, "XLA compiles its step in each replica")
     if packer is not None and packer.has_owners:
         scaler = optimizer if scaled else None
         return _packed(
             rule, grads, variables, functools.partial(step.on_owners, rule, packer, scaler)
         )
-    if _sums_first(optimizer) and (scaled or not _hands_steps_on(optimizer)):
+    if _sums_first(optimizer) and (scaled or not _is_keras_wrapper(optimizer)):
         return _with_sums(
             optimizer, grads, variables, lambda sums: _apply(optimizer, apply, sums, given, **rest)
         )
@@ -135,13 +157,22 @@ def _apply_scaled(scaler: Any, apply: Any, grads: Any, trainable_variables: Any 
 
 
 def _update_step(optimizer: Any, update_step: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Our steps never come here. Code that does runs the rule on every device."""
+    """Only other code than ours calls this. It runs the rule on every device, with its slots."""
     packer = keras_optimizers.extension(optimizer)
     if packer.has_owners and not distribute.is_exporting():
         packer.forbid_owners(optimizer, "its update_step is called directly")
     if not tf.executing_eagerly():
         update_step = autograph.converted(update_step)
     return update_step(*args, **kwargs)
+
+
+def _is_compiled_with_collectives(optimizer: Any) -> bool:
+    strategy = keras_optimizers.strategy_of(optimizer)
+    return (
+        strategy.num_replicas_in_sync > 1
+        and distribute.in_replica_of(strategy)
+        and in_xla(tf.compat.v1.get_default_graph())
+    )
 
 
 def _sums_first(optimizer: Any) -> bool:

@@ -14,7 +14,7 @@ from shared_vars._tf import keras_optimizers, keras_variables
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import layout, rules, storage
 from shared_vars.optimizers.plan import Candidate, Options, Plan, make_plan
-from shared_vars.optimizers.slot_views import Window
+from shared_vars.optimizers.slot_views import SlotView
 
 
 class Packer:
@@ -61,11 +61,11 @@ class Packer:
             devices = tuple(copy.device for copy in strategy.experimental_local_results(value))
             kind = value.dtype, devices, keras_optimizers.decays(optimizer, variable)
             reason = rules.bucket_reason(optimizer, variable, slots)
-            likeness = () if reason else layout.stacking_key(tuple(value.shape))
-            candidates.append(Candidate(nbytes(value), kind, reason, likeness))
-        shared = self.owner_reason(optimizer, variables) is not None
+            shape_key = () if reason else layout.stacking_key(tuple(value.shape))
+            candidates.append(Candidate(nbytes(value), kind, reason, shape_key))
+        no_owners = self.owner_reason(optimizer, variables) is not None
         return make_plan(
-            candidates, self.options, 0 if shared else len(strategy.extended.worker_devices)
+            candidates, self.options, 0 if no_owners else len(strategy.extended.worker_devices)
         )
 
     def build(self, optimizer: Any, build: Callable[[], None], variables: Sequence[Any]) -> None:
@@ -102,25 +102,25 @@ class Packer:
             self._place_again(optimizer)
 
     def _in_use(self, optimizer: Any) -> bool:
-        return self.stepped or any(backing(slot).traced for slot in _views(optimizer))
+        return self.stepped or any(backing(slot).traced for slot in viewed_slots(optimizer))
 
     def _place_again(self, optimizer: Any) -> None:
-        views = _views(optimizer)
-        # Functions that were traced earlier may hold slots that are no views, so those stay.
+        views = viewed_slots(optimizer)
+        # A slot that is a real variable cannot move: a function traced earlier may hold it.
         rows = keras_optimizers.slots(optimizer).values()
         move = len(views) == sum(slot is not None for row in rows for slot in row)
         if not move:
             self.no_owners = self.no_owners or "the optimizer was built before it was packed"
         _outside_traces(lambda: self._place(optimizer, views, move=move))
 
-    def _place(self, optimizer: Any, homeless: list[Any], *, move: bool = True) -> None:
-        """Each Keras variable in `homeless` gets the plan's storage, or else a mirrored one."""
-        former = [weakref.ref(backing(variable)) for variable in homeless]
+    def _place(self, optimizer: Any, movable: list[Any], *, move: bool = True) -> None:
+        """Makes the plan and its storage. Any of `movable` that it leaves out is mirrored."""
+        former = [weakref.ref(backing(variable)) for variable in movable]
         self.refusal = self.reason(optimizer) or rules.state_reason(optimizer)
         plan = () if self.refusal else self.plan(optimizer, keras_optimizers.trained(optimizer))
         rows = keras_optimizers.slots(optimizer)
         self.stores = [storage.Store(optimizer, unit, rows, move=move) for unit in plan]
-        storage.mirror(optimizer, [v for v, old in zip(homeless, former) if backing(v) is old()])
+        storage.mirror(optimizer, [v for v, old in zip(movable, former) if backing(v) is old()])
 
 
 def nbytes(variable: tf.Variable) -> int:
@@ -128,8 +128,9 @@ def nbytes(variable: tf.Variable) -> int:
     return (variable.shape.num_elements() or 0) * variable.dtype.size
 
 
-def _views(optimizer: Any) -> list[Any]:
-    return [v for v in keras_optimizers.state(optimizer) if isinstance(backing(v), Window)]
+def viewed_slots(optimizer: Any) -> list[Any]:
+    """The optimizer's Keras variables whose value is a `SlotView`."""
+    return [v for v in keras_optimizers.state(optimizer) if isinstance(backing(v), SlotView)]
 
 
 def _outside_traces(work: Callable[[], None]) -> None:

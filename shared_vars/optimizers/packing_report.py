@@ -149,7 +149,7 @@ def _total(shares: Sequence[Sequence[int]], built: bool) -> DeviceLoad:
 
 
 def _combined(parts: Sequence[PackingReport]) -> PackingReport:
-    """The report of an optimizer that deals its variables out among others."""
+    """The report of an optimizer that passes each of its variables to another optimizer."""
     loads: dict[str, list[Any]] = {}
     for part in parts:
         for device, load in part.devices.items():

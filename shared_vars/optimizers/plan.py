@@ -35,13 +35,13 @@ class Candidate:
         nbytes: The size of one copy.
         kind: Only variables of one kind share a bucket.
         reason: Why it must stay out of every bucket, if it must.
-        likeness: Variables that are equal in this take the fewest ops to join and to split.
+        shape_key: Variables that are equal in this take the fewest ops to join and to split.
     """
 
     nbytes: int
     kind: Hashable = None
     reason: str | None = None
-    likeness: Any = ()
+    shape_key: Any = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ Plan = tuple[Unit, ...]
 
 
 def make_plan(candidates: Sequence[Candidate], options: Options, owners: int = 0) -> Plan:
-    """Fills buckets in order, and deals the units out among `owners` devices, if there are any.
+    """Fills buckets in order, and gives each unit to one of `owners` devices, if there are any.
 
     Nothing but the arguments goes into it, so all workers arrive at the same plan.
 
@@ -88,10 +88,10 @@ def make_plan(candidates: Sequence[Candidate], options: Options, owners: int = 0
             kinds.setdefault(candidate.kind, []).append(index)
     for indices in kinds.values():
         if owners:  # Every device splits each bucket that it receives.
-            indices.sort(key=lambda index: candidates[index].likeness)
+            indices.sort(key=lambda index: candidates[index].shape_key)
         units += _fill({index: candidates[index].nbytes for index in indices}, options.bucket_bytes)
     units.sort(key=lambda unit: unit.members)
-    return _deal(units, owners) if owners else tuple(units)
+    return _assign_owners(units, owners) if owners else tuple(units)
 
 
 def _fill(sizes: dict[int, int], capacity: int) -> list[Unit]:
@@ -114,7 +114,7 @@ def _fill(sizes: dict[int, int], capacity: int) -> list[Unit]:
     ]
 
 
-def _deal(units: list[Unit], owners: int) -> Plan:
+def _assign_owners(units: list[Unit], owners: int) -> Plan:
     """Gives each unit, the largest first, to the device that has the fewest bytes so far."""
     loads = [0] * owners
     for at in sorted(range(len(units)), key=lambda at: -units[at].nbytes):

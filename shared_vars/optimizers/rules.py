@@ -29,7 +29,7 @@ _STRATEGIES = (
 
 
 def optimizer_reason(optimizer: Any, options: Options) -> str | None:
-    """Whether we can vouch for an optimizer's step, as far as can be told before it is built."""
+    """Whether an optimizer's step can be packed, as far as can be told before it is built."""
     if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < OLDEST_KERAS:
         oldest = ".".join(map(str, OLDEST_KERAS))
         return f"packing needs Keras {oldest} or later, and this is {keras.__version__}"

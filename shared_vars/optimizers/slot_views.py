@@ -7,16 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute
+from shared_vars._tf import distribute, replica_threads
 from shared_vars._tf.keras_variables import VirtualVariable
 from shared_vars.optimizers import layout
+from shared_vars.variables.replica_writes import ReplicaWrites
 
 
-class Window(VirtualVariable):
+class SlotView(VirtualVariable):
     """A variable, or a span of a vector variable, read and written with the given shape.
 
-    If the storage has an owner, it stands for a mirrored variable: when every replica writes, as
-    each would to its own copy, only the owner's write is made.
+    If the storage has an owner, the view stands for a mirrored variable. Replicas then write to
+    copies of their own, and `ReplicaWrites` passes one of those on to the storage.
 
     Attributes:
         owner: The position of the one device that holds the storage, if only one does.
@@ -36,29 +37,37 @@ class Window(VirtualVariable):
         self._span = span
         self.owner = owner
         self.traced = False
+        self._replica_writes: ReplicaWrites | None = None
+        self._latest_use: tuple[Any, str | None] = None, None  # A run, and what it did.
 
     def read(self) -> tf.Tensor:
         if distribute.is_exporting():
             return self.exported().read_value()
         self.traced |= tf.inside_function()
-        whole = tf.convert_to_tensor(self.storage)
-        if self._span is None:
-            return whole
-        return tf.reshape(tf.slice(whole, [self._span.start], [len(self._span)]), self.shape)
+        if not distribute.in_replica_of(self.strategy):
+            self.commit_replica_writes()
+            return self._read_storage()
+        self._note_use("read")
+        if self._replica_writes is None:
+            return self._read_storage()
+        return self._replica_writes.read(distribute.replica_index(), self._read_storage())
 
     def write(self, value: tf.Tensor) -> None:
         if distribute.is_exporting():
             self.exported().assign(value)
             return
         self.traced |= tf.inside_function()
-        writer = distribute.current_device_of(self.strategy)
-        if None not in (self.owner, writer) and writer != self.owner:
-            return
-        if self._span is not None:
-            whole = tf.convert_to_tensor(self.storage)
-            before, after = whole[: self._span.start], whole[self._span.stop :]
-            value = tf.concat([before, tf.reshape(value, [-1]), after], 0)
-        self.storage.assign(value)
+        if self.owner is None:
+            self._write_storage(value)
+        elif distribute.in_replica_of(self.strategy):
+            replica = distribute.replica_index()
+            if self._replica_writes is None:
+                self._replica_writes = ReplicaWrites(self, self.owner, self._write_storage)
+            self._replica_writes.write(replica, value)
+        # `strategy.extended.update` repeats a write on every device, and once is enough.
+        elif distribute.current_device_of(self.strategy) in (None, self.owner):
+            self.commit_replica_writes()
+            self._write_storage(value)
 
     def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         def on_device(_: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,12 +78,55 @@ class Window(VirtualVariable):
                 stack.enter_context(distribute.as_device(self.strategy, self.owner))
             return self.strategy.extended.update(self.storage, on_device, args, kwargs, group)
 
+    def commit_replica_writes(self) -> None:
+        """Across replicas, passes on to the storage what they have written so far."""
+        if self._replica_writes is not None:
+            self._replica_writes.commit()
 
-class Nothing(VirtualVariable):
+    def prepare_nested_step(self, replica: int) -> None:
+        """Call in each replica, before the owner updates the storage in a nested graph."""
+        self._note_use("nested step")
+        if self._replica_writes is not None:
+            self._replica_writes.commit_own(replica)
+
+    def _note_use(self, use: str) -> None:
+        """Refuses a traced run that both reads an owned slot and steps in a nested graph.
+
+        TensorFlow would run the read before or after the whole of the owner's nested graph. The
+        value may then be another step's, or that graph may wait for the reader in a collective.
+        """
+        run = replica_threads.current_run()
+        if run is None or self.owner is None or tf.executing_eagerly():
+            return
+        latest_run, latest_use = self._latest_use
+        self._latest_use = run, use
+        several_devices = len(self.strategy.extended.worker_devices) > 1
+        if several_devices and latest_run is run and latest_use != use:
+            raise RuntimeError(
+                f"The replicas read '{self.name}', which only one device holds, in a run whose "
+                "optimizer steps inside a function, cond or loop. Read it outside `strategy.run`, "
+                "or make the strategy with pack=False."
+            )
+
+    def _read_storage(self) -> tf.Tensor:
+        whole = tf.convert_to_tensor(self.storage)
+        if self._span is None:
+            return whole
+        return tf.reshape(tf.slice(whole, [self._span.start], [len(self._span)]), self.shape)
+
+    def _write_storage(self, value: tf.Tensor) -> None:
+        if self._span is not None:
+            whole = tf.convert_to_tensor(self.storage)
+            before, after = whole[: self._span.start], whole[self._span.stop :]
+            value = tf.concat([before, tf.reshape(value, [-1]), after], 0)
+        self.storage.assign(value)
+
+
+class EmptyVariable(VirtualVariable):
     """A variable without elements. A device that owns no variable of a step updates this one."""
 
     def __init__(self, like: tf.Variable) -> None:
-        super().__init__(like, (0,), "nothing")
+        super().__init__(like, (0,), "empty")
 
     dtype = tf.float32
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from shared_vars._tf import distribute, keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import joint_updates, reduction
-from shared_vars.optimizers.packer import Packer
+from shared_vars.optimizers.packer import Packer, viewed_slots
 from shared_vars.optimizers.reduction import Part
 from shared_vars.optimizers.update import Update
 
@@ -63,6 +63,8 @@ class _OwnedStep:
 
     def update_all(self, sums: Sequence[Any]) -> None:
         """Does every device's share of the step, and copies the new values between devices."""
+        for slot in viewed_slots(self.optimizer):
+            backing(slot).commit_replica_writes()
         devices = range(len(self.strategy.extended.worker_devices))
         updates, measures = zip(*(self._prepare(device, sums) for device in devices))
         measured = None if measures[0] is None else tf.add_n(measures)
@@ -83,8 +85,10 @@ class _OwnedStep:
     def update_in_replica(self, tensors: Sequence[Any]) -> None:
         """Does one device's share where there is no `merge_call`, with all-reduces both ways."""
         replica, device = tf.distribute.get_replica_context(), distribute.replica_index()
+        for slot in viewed_slots(self.optimizer):
+            backing(slot).prepare_nested_step(device)
         sums = replica.all_reduce("SUM", list(tensors))
-        # Every worker has owners that do the same work. Only the first worker's are heard.
+        # Every worker has owners that do the same work. Only the first worker's send values.
         sends = distribute.is_first_worker(self.strategy.extended)
         update, measured = self._prepare(device, sums)
         if measured is not None:

@@ -17,7 +17,7 @@ from shared_vars._tf import keras_optimizers, keras_variables
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import layout
 from shared_vars.optimizers.plan import Unit
-from shared_vars.optimizers.slot_views import Window
+from shared_vars.optimizers.slot_views import SlotView
 
 
 class Store:
@@ -50,30 +50,33 @@ class Store:
         self.decays = keras_optimizers.decays(optimizer, trained[order[0]])
         if not unit.is_bucket:
             self.target = trained[order[0]]
-            self.slots = {name: self._keep_single(row[0]) for name, row in rows.items()}
+            self.slots = {name: self._move_to_owner(row[0]) for name, row in rows.items()}
             return
 
         self.layout = layout.Layout([shapes[index] for index in order])
         edges = [0, *itertools.accumulate(math.prod(shapes[index]) for index in order)]
         self._spans = dict(zip(order, map(range, edges, edges[1:])))
-        values = self._new_vector("values", self._values)
+        # Weights that were made in the present trace cannot be read yet. `load` fills this vector.
+        dtype = self._values[0].dtype
+        values = self._new_variable("packed_values", lambda: tf.zeros([self.layout.size], dtype))
         self.target = keras_optimizers.as_keras(optimizer, values)
         self.slots = {}
         self._copied: list[tuple[Any, Sequence[Any]]] = [(values, self._values)]
         for name, row in rows.items():
             vector = self._new_vector(name, [backing(slot) for slot in row])
             self.slots[name] = keras_optimizers.as_keras(optimizer, vector)
-            # Keras's callbacks hand averages to the strategy, and TensorFlow's takes no view.
+            # Keras's callbacks pass averages to `extended.update`, and TensorFlow's strategies
+            # accept only real variables there.
             if not move or (name == keras_optimizers.AVERAGES and unit.owner is None):
                 self._copied.append((vector, row))
                 continue
             for index, slot in zip(order, row):
-                self._show(slot, vector, self._spans[index])
+                self._replace_with_view(slot, vector, self._spans[index])
 
-    def member(self, index: int, vector: Any) -> Window:
+    def member(self, index: int, vector: Any) -> SlotView:
         """One variable's part of this bucket's `target`, or of one of its `slots`."""
         shape = tuple(self.variables[index].shape)
-        return Window(backing(vector), self._spans[index], shape, self.variables[index].name)
+        return SlotView(backing(vector), self._spans[index], shape, self.variables[index].name)
 
     def join(self, gradients: Mapping[int, tf.Tensor]) -> tf.Tensor:
         """One vector from some members' gradients, with zeros for the others."""
@@ -98,12 +101,12 @@ class Store:
     def unload(self) -> None:
         """Passes a bucket's vectors on to its variables on the current device, after its update."""
         for vector, parts in self._copied:
-            self._spread(tf.convert_to_tensor(vector), parts)
+            self._split_into(tf.convert_to_tensor(vector), parts)
 
     def receive(self, value: tf.Tensor) -> None:
         """Gives the current device's copies the value of the owner's `target`."""
         if self.unit.is_bucket:
-            self._spread(value, self._values)
+            self._split_into(value, self._values)
         else:
             keras_variables.assign_here(self._values[0], value)
 
@@ -112,22 +115,22 @@ class Store:
         own = [slot for slot in (self.target, *self.slots.values()) if slot is not None]
         return [*self._values, *map(backing, own)]
 
-    def _spread(self, vector: tf.Tensor, variables: Sequence[Any]) -> None:
+    def _split_into(self, vector: tf.Tensor, variables: Sequence[Any]) -> None:
         for variable, part in zip(variables, self.layout.split(vector)):
             keras_variables.assign_here(backing(variable), part)
 
-    def _keep_single(self, slot: Any) -> Any:
+    def _move_to_owner(self, slot: Any) -> Any:
         if slot is None or self.unit.owner is None:
             return slot
         storage = self._new_variable(backing(slot).name, lambda: backing(slot).read_value())
         kept = keras_variables.with_value(slot, storage)
-        self._show(slot, storage, None)
+        self._replace_with_view(slot, storage, None)
         return kept
 
-    def _show(self, slot: Any, storage: tf.Variable, span: range | None) -> None:
+    def _replace_with_view(self, slot: Any, storage: tf.Variable, span: range | None) -> None:
         name, shape = backing(slot).name, tuple(slot.shape)
-        window = Window(storage, span, shape, name, self.unit.owner, self._strategy)
-        keras_variables.rehouse(slot, window)
+        view = SlotView(storage, span, shape, name, self.unit.owner, self._strategy)
+        keras_variables.set_value_variable(slot, view)
 
     def _new_vector(self, name: str, parts: Sequence[Any]) -> tf.Variable:
         return self._new_variable(f"packed_{name.strip('_')}", lambda: self.layout.join(parts))
@@ -153,4 +156,4 @@ def mirror(optimizer: Any, variables: Sequence[Any]) -> None:
             new = tf.Variable(
                 value, trainable=old.trainable, name=name, aggregation=old.aggregation
             )
-        keras_variables.rehouse(variable, new)
+        keras_variables.set_value_variable(variable, new)

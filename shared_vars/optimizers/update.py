@@ -17,7 +17,7 @@ from shared_vars._tf import autograph, keras_optimizers, keras_variables
 from shared_vars._tf.keras_optimizers import Entry, backing
 from shared_vars.optimizers.fused import FusedAdam
 from shared_vars.optimizers.reduction import Part
-from shared_vars.optimizers.slot_views import Nothing
+from shared_vars.optimizers.slot_views import EmptyVariable
 from shared_vars.optimizers.storage import Store
 
 
@@ -25,8 +25,8 @@ class Update:
     """One step for some stores, given the gradient of each of their parts.
 
     Attributes:
-        buckets: The buckets that must be loaded before `run` and passed on after it. One that
-            has no owner, and that only the rule uses, sees to that itself.
+        buckets: The buckets that the caller must load before `run`, and copy back after it. Any
+            other is used by the rule alone, and `run` loads and unloads it around its update.
     """
 
     def __init__(
@@ -41,19 +41,21 @@ class Update:
         self._fused = FusedAdam(optimizer)
         self._global_norm: tf.Tensor | None = None
         self._latest: dict[str, tf.Tensor] = {}  # By device, the bucket that was updated last.
-        used = {part.store for part in parts if not _only_for_the_rule(part)}
+        used = {part.store for part in parts if not _is_loaded_by_its_update(part)}
         # Keras uses averages and accumulators outside the rule.
         everything = optimizer.use_ema or optimizer.gradient_accumulation_steps
         self.buckets = [s for s in stores if s.unit.is_bucket and (everything or s in used)]
 
         units = {store: self._entry_of_unit(store) for store in stores}
         self._entries = [
-            units[part.store] if part.joined or not part.store.unit.is_bucket else self._alone(part)
+            units[part.store]
+            if part.joined or not part.store.unit.is_bucket
+            else self._entry_of_member(part)
             for part in parts
         ]
         if not parts:  # The device must still count the step, and keep its averages.
-            nothing = Nothing(backing(keras_optimizers.state(optimizer)[0]))
-            idle = keras_optimizers.as_keras(optimizer, nothing)
+            empty = EmptyVariable(backing(keras_optimizers.state(optimizer)[0]))
+            idle = keras_optimizers.as_keras(optimizer, empty)
             slots = dict.fromkeys(keras_optimizers.slots(optimizer), idle)
             self._entries, self._gradients = [Entry(idle, None, slots, False)], [tf.zeros([0])]
         self._by_key = {
@@ -70,9 +72,9 @@ class Update:
         self._attach_constraints()
 
     def measure(self, scaler: Any) -> tf.Tensor | None:
-        """What all devices must add up before any can go on, if anything.
+        """This device's terms of the two totals that loss scaling and `global_clipnorm` need.
 
-        That is whether a gradient is not finite, and the square of the norm that will be clipped.
+        They are 1 if a gradient is not finite, and the squared norm. Without either, it is None.
         """
         optimizer, clipped = self._optimizer, self._clips_globally()
         if scaler is None and not clipped:
@@ -112,7 +114,7 @@ class Update:
             return Entry(store.target, store.unit.members[0], store.slots, decays)
         return Entry(keras_variables.with_value(store.target), None, store.slots, store.decays)
 
-    def _alone(self, part: Part) -> Entry:
+    def _entry_of_member(self, part: Part) -> Entry:
         """A member of a bucket, with views of the bucket's slots for its own."""
         (index,), store = part.indices, part.store
         as_keras = functools.partial(keras_optimizers.as_keras, self._optimizer)
@@ -137,7 +139,7 @@ class Update:
 
     @autograph.unconverted
     def _clip(self, clip: Any, gradients: Sequence[Any]) -> list[Any]:
-        """`clip` is Keras's, which takes every gradient for a variable's own."""
+        """Clips by variable. `clip` is Keras's method, which would take a bucket for one."""
         if not self._parts:
             return list(gradients)
         if self._global_norm is not None:
@@ -182,7 +184,7 @@ class Update:
         alone = store.unit.is_bucket and not part.joined
         if alone:
             member = store.member(part.indices[0], store.target)
-            variable = keras_variables.standing_for(member, backing(entry.variable))
+            variable = keras_variables.with_identity_of(member, backing(entry.variable))
         elif part.joined and len(part.indices) < len(store.variables):
             vectors = [variable, *map(backing, keras_optimizers.of_the_rule(store.slots))]
             kept = [(vector, tf.identity(vector)) for vector in vectors]
@@ -202,7 +204,7 @@ class Update:
             vector.assign(tf.where(present, tf.convert_to_tensor(vector), before))
 
 
-def _only_for_the_rule(part: Part) -> bool:
+def _is_loaded_by_its_update(part: Part) -> bool:
     members = part.store.variables.values()
     unconstrained = all(member.constraint is None for member in members)
     return part.joined and part.store.unit.owner is None and unconstrained
@@ -224,4 +226,4 @@ class _MemberConstraints(keras.constraints.Constraint):
         if backing(variable) is vector:
             return store.layout.join(pieces)
         vector.assign(store.layout.join(pieces))
-        return variable  # A member that is alone in this step. The bucket will overwrite it.
+        return variable  # A member that left the bucket for this step gets its value from it.

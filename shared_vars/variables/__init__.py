@@ -1,0 +1,1 @@
+"""What the variables of our strategies do beyond those of TensorFlow's."""

@@ -1,0 +1,102 @@
+"""Lets replicas write to a variable that only one device holds, as they would to a mirrored one.
+
+Each replica writes to a copy of its own, and reads that copy from then on. When the run ends, or
+the optimizer steps, the variable takes the copy of the first replica that wrote. So `assign_add(1)`
+in every replica adds 1, and a write from a single replica is kept.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import distribute, keras_variables
+
+# By strategy, a weak reference to each `ReplicaWrites`, in the order in which they were made.
+_BY_STRATEGY: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+class ReplicaWrites:
+    """The replicas' copies of one variable. They are made when a replica first writes to it.
+
+    Args:
+        view: The variable, whose `storage` lies on one device.
+        owner: That device's position.
+        store: Writes a value to the storage.
+    """
+
+    def __init__(
+        self, view: keras_variables.VirtualVariable, owner: int, store: Callable[[tf.Tensor], None]
+    ) -> None:
+        self._name, self._owner, self._store = view.name, owner, store
+
+        def on_each_device(shape: Any, dtype: tf.DType) -> list[tf.Variable]:
+            zeros = functools.partial(tf.zeros, shape, dtype)
+            devices = view.strategy.extended.worker_devices
+            with tf.init_scope():
+                return [keras_variables.plain_variable(zeros, "written", on) for on in devices]
+
+        self._copies = on_each_device(view.shape, view.dtype)
+        self._pending = on_each_device([], tf.int64)  # 1 while the copy holds an unstored write.
+        self._consumed = on_each_device([], tf.int64)  # How many `commit_own` has cleared.
+        alive = [ref for ref in _BY_STRATEGY.get(view.strategy, ()) if ref() is not None]
+        _BY_STRATEGY[view.strategy] = [*alive, weakref.ref(self)]
+
+    def read(self, replica: int, stored: tf.Tensor) -> tf.Tensor:
+        """What a replica sees, if the storage holds `stored`."""
+        return tf.where(self._pending[replica] > 0, self._copies[replica], stored)
+
+    def write(self, replica: int, value: tf.Tensor) -> None:
+        self._copies[replica].assign(value)
+        self._pending[replica].assign(1)
+
+    def commit(self) -> None:
+        """Across replicas, stores the copy of the first replica that wrote, if any did."""
+        if not _may_have_changed(self._pending):
+            return
+        pending = tf.stack([flag.read_value() for flag in self._pending])
+        consumed = tf.stack([count.read_value() for count in self._consumed])
+        for counter in (*self._pending, *self._consumed):
+            counter.assign(0)
+        message = (
+            f"A replica wrote to '{self._name}' and replica {self._owner}, which holds it, did "
+            "not. The optimizer then stepped inside a function, cond or loop, where that write "
+            "could not reach it. Write from every replica, or make the strategy with pack=False."
+        )
+        tf.debugging.Assert(tf.reduce_max(consumed) <= consumed[self._owner], [message])
+
+        def store_first() -> None:
+            self._store(tf.gather(tf.stack(self._copies), tf.argmax(pending)))
+
+        tf.cond(tf.reduce_max(pending) > 0, store_first, lambda: None)
+
+    def commit_own(self, replica: int) -> None:
+        """As `commit`, in a replica that cannot wait for the others: the owner's write is stored.
+
+        The next `commit` fails if that has dropped a write which the owner did not make as well.
+        """
+        pending = self._pending[replica].read_value()
+        self._pending[replica].assign(0)
+        self._consumed[replica].assign_add(pending)
+        if replica == self._owner:
+            tf.cond(pending > 0, lambda: self._store(self._copies[replica]), lambda: None)
+
+
+def commit_all(strategy: Any) -> None:
+    """Stores what the strategy's replicas have written. Call it when their run has ended."""
+    if not distribute.is_exporting():
+        for ref in _BY_STRATEGY.get(strategy, ()):
+            if (writes := ref()) is not None:
+                writes.commit()
+
+
+def _may_have_changed(variables: Iterable[tf.Variable]) -> bool:
+    """False in a trace that has not used any of them so far."""
+    if not tf.inside_function() or tf.executing_eagerly():
+        return True
+    captured = set(map(id, tf.compat.v1.get_default_graph().external_captures))
+    return any(id(variable.handle) in captured for variable in variables)
