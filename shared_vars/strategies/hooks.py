@@ -17,6 +17,7 @@ from shared_vars.replica_steps import adoption, steps
 from shared_vars.settings import Settings
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies.multi_worker import hooks as workers
+from shared_vars.variables import mirrored_variables, replica_writes
 
 
 def install(extended: Any, settings: Settings) -> None:
@@ -41,13 +42,16 @@ class _AnyStrategy:
             return self._traced_run(fn)(*args, **kwargs)
         strategy = self._container_strategy()
         replicate = functools.partial(shared_traces.run, strategy, self._run_each_replica)
-        return steps.run(strategy, replicate, fn, args, kwargs)
+        result = steps.run(strategy, replicate, fn, args, kwargs)
+        replica_writes.commit_all(strategy)
+        return result
 
     def _create_variable(self: Any, next_creator: Any, **kwargs: Any) -> Any:
         adoption.meet_builders(self._container_strategy())
         variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
         if isinstance(self, _MirroredStrategy):
             func_graphs.link_handles(variable)
+            mirrored_variables.specialize(variable)
             if nested.takes_first_replicas_value(variable):
                 mix_in(variable, _FirstReplicaVariable)
         if tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions():
@@ -167,6 +171,7 @@ class _FirstReplicaVariable:
 
 def _on_trace(concrete: Any) -> None:
     """Overrides the call of a function that a replica has traced with collectives inside."""
+    mirrored_variables.list_instead_of_copies(concrete)
     extended = tf.distribute.get_strategy().extended
     if isinstance(extended, _MirroredStrategy) and nested.has_collectives(extended, concrete):
         wrap_method(concrete, "_call_flat", nested.call_together)
