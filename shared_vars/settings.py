@@ -14,30 +14,45 @@ class Settings:
 
     merge: Mode
     like_one_device: bool
-    sync_batch_norm: bool
+    sync_batch_norm: bool | None
     pack: bool
     trace_once: bool
+    step_written_for: str | None
 
     @classmethod
     def of(
         cls,
         merge: Mode = "auto",
         like_one_device: bool = True,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool | None = None,
         pack: bool | None = None,
         trace_once: bool | None = None,
+        step_written_for: str | None = None,
     ) -> Settings:
         """Checks the arguments. If None, `pack` follows `like_one_device`; `trace_once` is off."""
         switches = {
             "like_one_device": like_one_device,
-            "sync_batch_norm": sync_batch_norm,
+            "sync_batch_norm": False if sync_batch_norm is None else sync_batch_norm,
             "pack": like_one_device if pack is None else pack,
             "trace_once": False if trace_once is None else trace_once,
         }
         for name, value in switches.items():
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
-        return cls(checked_mode(merge), **switches)
+        if step_written_for not in (None, "one_device", "replicas"):
+            raise ValueError(
+                'step_written_for must be "one_device", "replicas" or None, '
+                f"not {step_written_for!r}."
+            )
+        pack, trace_once = switches["pack"], switches["trace_once"]
+        return cls(
+            checked_mode(merge),
+            like_one_device,
+            sync_batch_norm,
+            pack,
+            trace_once,
+            step_written_for,
+        )
 
 
 def settings_of(strategy: Any) -> Settings | None:

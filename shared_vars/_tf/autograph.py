@@ -26,3 +26,8 @@ def unconverted(fn: F) -> F:
 def converted(fn: Any) -> Any:
     """`fn` as AutoGraph would run it if the code being traced called it."""
     return api.tf_convert(fn, ag_ctx.control_status_ctx())
+
+
+def always_converted(fn: Any) -> Any:
+    """`fn` as a tf.function would run it, whatever the code being traced has asked for."""
+    return api.tf_convert(fn, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED), user_requested=True)

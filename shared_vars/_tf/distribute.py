@@ -55,6 +55,20 @@ def is_first_worker(extended: Any) -> bool:
     return extended._get_replica_id_in_sync_group(0) == 0
 
 
+def replica_count(strategy: Any) -> int:
+    """`num_replicas_in_sync`, for our own use."""
+    return strategy.extended._num_replicas_in_sync
+
+
+def worker_index(extended: Any) -> int:
+    return getattr(extended, "_id_in_cluster", 0)
+
+
+def first_launcher(extended: Any) -> Any:
+    """What starts collectives on this worker's first device."""
+    return collective_ops(extended)._launchers[0]
+
+
 def in_replicas_own_graph() -> bool:
     """False in a function, cond or loop that a replica opened, where `merge_call` cannot run."""
     thread = threading.current_thread()

@@ -99,3 +99,8 @@ def is_synchronous() -> bool:
     """Whether an op that is called now has run when the call returns."""
     runtime = context.context()
     return runtime.executing_eagerly() and not runtime.is_async()
+
+
+def first_spec(spec: Any) -> Any:
+    """The type of the first replica's share, given that of a distributed value."""
+    return spec._value_specs[0] if spec.value_type is PerReplica else spec

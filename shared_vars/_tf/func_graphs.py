@@ -83,12 +83,20 @@ def trace(name: str, body: Callable[[], Sequence[Any]]) -> Any:
         return func_graph.func_graph_from_py_func(name, body, (), {}, func_graph=_Graph(name))
 
 
-def forget_first_traces(error: BaseException) -> None:
-    """A tf.function whose first trace this error ended may make variables in its next one."""
+def abandon_trace(error: BaseException) -> None:
+    """Lets the next trace start afresh what this error has interrupted.
+
+    A tf.function may then make variables again. A `build` runs again, though a Keras object that
+    starts with `super().build` counts as built before it has made its first variable.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code is tf.__internal__.function.Function._initialize.__code__:
             function = frame.f_locals["self"]
             function._created_variables = function._variable_creation_config = None
+        elif frame.f_code.co_name in ("build", "tf__build"):  # AutoGraph adds the prefix.
+            owner = frame.f_locals.get("self")
+            if getattr(owner, "built", False):
+                vars(owner)["built"] = False
 
 
 def operations(graph: Any) -> Iterator[Any]:
@@ -115,11 +123,6 @@ def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
-def holds_losses(layer: Any) -> bool:
-    """Whether a Keras layer's latest call left it tensors, from `add_loss` or a regularizer."""
-    return bool(layer._losses)
-
-
 def copy_handle_data(source: Any, target: Any) -> None:
     resource_variable_ops.handle_data_util.copy_handle_data(source, target)
 
@@ -127,3 +130,10 @@ def copy_handle_data(source: Any, target: Any) -> None:
 def watch(variable: Any) -> None:
     """Tells the enclosing functions that they use a variable, so that tapes can watch it."""
     resource_variable_ops.variable_accessed(variable)
+
+
+def uncompiled(fn: Any) -> Any:
+    """The callable inside `run`'s wrappers, and inside a tf.function that XLA is to compile."""
+    fn = without_autograph(fn)
+    is_compiled = isinstance(fn, tf.__internal__.function.Function) and fn._jit_compile
+    return fn.python_function if is_compiled else fn

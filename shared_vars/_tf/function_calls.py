@@ -42,6 +42,22 @@ def signature_arguments(fn: Any, args: Any, kwargs: Any) -> tuple[Any, ...]:
     return tuple(given[name] if name in given else fn._default_values[name] for name in names)
 
 
+def traced_once(fn: Callable[..., Any], *specs: Any) -> Any:
+    """A concrete function of `fn`, which makes no variables that its caller would have to see."""
+    with tf.device(None):
+        return tf.function(lambda *args: fn(*args), autograph=False).get_concrete_function(*specs)
+
+
+def call_flat(concrete: Any, tensors: Sequence[Any]) -> Any:
+    """Calls a concrete function, without the time that it takes to check its arguments."""
+    return concrete._call_flat(list(tensors), concrete.captured_inputs)
+
+
+def run_traced(fn: Callable[[], Any]) -> Any:
+    """Runs `fn` once, as a graph."""
+    return call_flat(traced_once(fn), [])
+
+
 class Function:
     """A FuncGraph that can be called from any device, with any tensors for its captures.
 

@@ -32,7 +32,7 @@ def new_graph(name: str) -> Any:
 
 
 def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> Any:
-    """An op like `op` in the current graph. Errors in it point at the line that made `op`."""
+    """An op like `op` in the current graph. It keeps the name, which errors show."""
     graph, node = tf.compat.v1.get_default_graph(), op.node_def
     node.name, node.device = graph.unique_name(node.name), device
     del node.input[:]
@@ -46,8 +46,6 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> A
                 graph._add_function_recursive(_function(op.graph, function.name))
     inputs = [x if x.graph is graph else graph.capture(x) for x in inputs]
     made = ops._create_c_op(graph, node, inputs, [], op.op_def, extract_traceback=False)
-    if op.traceback is not None:
-        pywrap_tf_session.TF_SetOpStackTrace(made, op.traceback)
     return graph._create_op_from_tf_operation(made, compute_device=False)
 
 
@@ -59,7 +57,9 @@ def body_of(op: Any, function: Any) -> Any:
 def is_compiled_call(op: Any) -> bool:
     """Whether XLA must compile the function that `op` calls."""
     attributes = _function(op.graph, op.get_attr("f").name).definition.attr
-    return any("_XlaMustCompile" in x and x["_XlaMustCompile"].b for x in (op.node_def.attr, attributes))
+    return any(
+        "_XlaMustCompile" in x and x["_XlaMustCompile"].b for x in (op.node_def.attr, attributes)
+    )
 
 
 def called_directly(op: Any) -> Any:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
 
-from shared_vars._tf import autograph, classes, distribute, keras_variables
+from shared_vars._tf import autograph, classes, distribute, keras_variables, one_device
 
 _EXTENSION = "_shared_vars_packer"
 
@@ -173,10 +172,9 @@ def creating_variables(optimizer: Any) -> Iterator[None]:
     """
     strategy = strategy_of(optimizer)
     with tf.init_scope(), contextlib.ExitStack() as stack:
-        if distribute.in_replica_of(strategy) or distribute.only_device() is not None:
-            stack.enter_context(distribute_lib.UpdateContext(None))
-            distribute_lib._push_per_thread_mode(distribute_lib._CrossReplicaThreadMode(strategy))
-            stack.callback(distribute_lib._pop_per_thread_mode)
+        on_one = one_device.current() is not None or distribute.only_device() is not None
+        if distribute.in_replica_of(strategy) or (on_one and not distribute.is_default(strategy)):
+            stack.enter_context(one_device.across_replicas(strategy))
         elif not tf.distribute.has_strategy() and not distribute.is_default(strategy):
             stack.enter_context(strategy.scope())
         yield

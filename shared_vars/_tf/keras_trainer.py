@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import inspect
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from shared_vars._tf import func_graphs, keras_owners
+
+_LEGACY_TRAINER = "tf_keras.src.engine.training"
 _TRAINER = "keras.src.backend.tensorflow.trainer"
 # Keras's epoch iterator puts two frames between the trainer and a dataset, and we add a few.
 _FRAMES_SEARCHED = 8
@@ -79,3 +85,79 @@ def build_from(model: Any, make_batch: Callable[[], Any]) -> None:
     if model.optimizer is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     model._post_build()
+
+
+def step_of(fn: Any) -> tuple[Any, str] | None:
+    """If `fn` is a step of a Keras 3 or a tf_keras model, the model and the step's name."""
+    found = keras_owners.step_of(fn)
+    if found is not None or _LEGACY_TRAINER not in sys.modules:
+        return found
+    inner = func_graphs.uncompiled(fn)
+    if not (inspect.isfunction(inner) and inner.__module__ == _LEGACY_TRAINER):
+        return None
+    for name in ("train", "test", "predict"):
+        if (
+            inner.__qualname__
+            == f"Model.make_{name}_function.<locals>.step_function.<locals>.run_step"
+        ):
+            return inspect.getclosurevars(inner).nonlocals["model"], f"{name}_step"
+    return None
+
+
+def is_running_step() -> bool:
+    """Whether it is Keras's own trainer that has called `strategy.run`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("shared_vars.", "tensorflow.")):
+            return module in (_TRAINER, _LEGACY_TRAINER)
+        frame = frame.f_back
+    return False
+
+
+def asking_about_xla() -> Any:
+    """The model, if the caller's caller is Keras, counting the replicas before it allows XLA."""
+    frame = sys._getframe(2)
+    if frame.f_code.co_name != "_uses_multi_replica_tf_distribute":
+        return None
+    return frame.f_locals["model"]
+
+
+def wants_xla(model: Any) -> bool:
+    """Whether the model was compiled with `jit_compile=True`, and can be."""
+    return bool(model._jit_compile)
+
+
+@contextlib.contextmanager
+def without_xla(model: Any) -> Iterator[None]:
+    """In this scope Keras makes its functions without XLA."""
+    asked, vars(model)["_jit_compile"] = model._jit_compile, False
+    try:
+        yield
+    finally:
+        vars(model)["_jit_compile"] = asked
+
+
+def has_own_step(model: Any) -> bool:
+    """Whether the user has replaced the model's `train_step` or `test_step`."""
+    steps = (keras_owners.python_function(x) for x in (model.train_step, model.test_step))
+    return any(getattr(step, "__module__", None) != _TRAINER for step in steps)
+
+
+def declared_batch_sizes(model: Any) -> list[int]:
+    """The numbers of rows that the model's input layers have fixed."""
+    inputs = (x for x in model._flatten_layers() if type(x).__name__ == "InputLayer")
+    shapes = (getattr(x, "batch_shape", None) or x._batch_input_shape for x in inputs)
+    return [shape[0] for shape in shapes if shape[0] is not None]
+
+
+def state_of(model: Any) -> list[Any]:
+    """The variables that a step can change without an optimizer."""
+    metrics = [variable for metric in model.metrics for variable in metric.variables]
+    return [*model.non_trainable_variables, *metrics]
+
+
+def is_making_global_seed() -> bool:
+    """Whether Keras is making the generator from which ops that are given no seed draw."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_code.co_name == "global_seed_generator" for frame, _ in frames)

@@ -1,5 +1,6 @@
 """Reductions that work in conds, loops and threads, and beside other strategies."""
 
+from shared_vars.collectives.among_workers import sum_among_workers
 from shared_vars.collectives.carriers import carrier, through_collective
 from shared_vars.collectives.hooks import (
     group_for_replicas,
@@ -17,5 +18,6 @@ __all__ = [
     "reserve_group_keys",
     "reserve_group_keys_for_copy",
     "set_up",
+    "sum_among_workers",
     "through_collective",
 ]

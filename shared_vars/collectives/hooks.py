@@ -144,7 +144,7 @@ class _OneDevice:
                 and (self._tracing.same_shapes or internals.in_trace_of_every_replica())
             )
             compare = self._group_size > 1 and not equal
-            return self._member(options).sum(value, compare_sizes=compare)
+            return self.member(options).sum(value, compare_sizes=compare)
 
     def batch_all_reduce(self: Any, packs: Any, options: Any = None) -> Any:
         """TensorFlow concatenates each pack, which fails if it holds several dtypes."""
@@ -165,10 +165,10 @@ class _OneDevice:
         with tf.device(self._device):
             value = tf.convert_to_tensor(value)
             if isinstance(axis, int) and axis == 0:
-                return self._member(options).concatenate([value])[0]
+                return self.member(options).concatenate([value])[0]
             axes, axis = tf.range(tf.rank(value)), tf.cast(axis, tf.int32)
             swap = tf.where(tf.equal(axes, 0), axis, tf.where(tf.equal(axes, axis), 0, axes))
-            (joined,) = self._member(options).concatenate([tf.transpose(value, swap)])
+            (joined,) = self.member(options).concatenate([tf.transpose(value, swap)])
             joined = tf.transpose(joined, swap)
         known_axis = tf.get_static_value(axis)
         if known_axis is not None and value.shape.rank is not None:
@@ -180,7 +180,7 @@ class _OneDevice:
             return super().all_reduce_indexed_slices(slices, options)  # type: ignore[misc]
         with tf.device(self._device):
             parts = [tf.convert_to_tensor(part) for part in (slices.values, slices.indices)]
-            return tf.IndexedSlices(*self._member(options).concatenate(parts), slices.dense_shape)
+            return tf.IndexedSlices(*self.member(options).concatenate(parts), slices.dense_shape)
 
     def _all_gather(self: Any, value: Any, options: Any) -> Any:
         stock = functools.partial(super()._all_gather, options=options)  # type: ignore[misc]
@@ -196,7 +196,7 @@ class _OneDevice:
         return super()._next_instance_key()  # type: ignore[misc]
 
     @added
-    def _member(self: Any, options: Any) -> Member:
+    def member(self: Any, options: Any) -> Member:
         options = self._options.merge(options)
         # A trace that replicas share is made with one's launcher, and takes the id as an input.
         context = tf.distribute.get_replica_context()

@@ -51,6 +51,12 @@ def instance_key(vector: tf.Tensor, *, summed: bool) -> Any:
     return first + (tf.size(vector) if size is None else size) % _SIZES
 
 
+def first_devices(groups: Groups, device: str) -> Groups:
+    """The group of each worker's first device, out of a group of all devices on several workers."""
+    workers = groups.size // len(groups.devices)
+    return Groups(groups.first_key + _GROUPS_PER_STRATEGY // 2, [device], workers)
+
+
 class Groups:
     """The group keys of one set of devices: TensorFlow's, and one more for each further thread.
 
@@ -62,7 +68,7 @@ class Groups:
 
     def __init__(self, first_key: int, devices: Sequence[str], size: int) -> None:
         self.size, self.across_workers = size, len(devices) < size
-        self._first_key, self._devices = first_key, devices
+        self.first_key, self.devices = first_key, devices
         # Workers could not agree on which thread has which group, so they have only one.
         self._one_for_each_thread = size > 1 and not self.across_workers
         self._thread = threading.local()
@@ -74,14 +80,14 @@ class Groups:
         A graph that cannot be told the key when it is called, such as a gradient's, has `default`.
         """
         if not self._one_for_each_thread or internals.in_xla(tf.compat.v1.get_default_graph()):
-            return self._first_key
+            return self.first_key
         return internals.from_caller(self, lambda: self.lease().tensor, default=default.key)
 
     def lease(self) -> Lease:
         """The current thread's group, which no other running thread has."""
         if not hasattr(self._thread, "lease"):
             if not self._one_for_each_thread:
-                return Lease(self._first_key, [])
+                return Lease(self.first_key, [])
             try:
                 key = self._free.pop()
             except IndexError:
@@ -121,7 +127,7 @@ class Groups:
 
         # A graph needs no Python threads, which cannot start while the interpreter shuts down.
         with tf.init_scope(), tf.device(None):
-            tf.compat.v1.wrap_function(lambda: list(map(join, self._devices)), [])()
+            tf.compat.v1.wrap_function(lambda: list(map(join, self.devices)), [])()
         return key
 
 

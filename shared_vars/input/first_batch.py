@@ -11,43 +11,81 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, keras_trainer
+from shared_vars._tf import distribute, distributed_input, keras_trainer
 from shared_vars._tf.classes import wrap_method
+from shared_vars.settings import settings_of
 
 
 def peek(
     strategy: Any, caller: keras_trainer.Caller, dataset: Any, iterate: Callable[[Any], Any]
 ) -> Iterator[Any]:
-    """What Keras iterates over in place of `iterate(dataset)`: one plain batch."""
+    """What Keras iterates over in place of `iterate(dataset)`: one plain batch.
+
+    One device does not peek, and each iterator moves a seeded shuffle on to its next order. So the
+    batch is made up if the dataset's type says enough, unless TensorFlow's own numbers are wanted.
+    """
     read_ahead = keras_trainer.batches_read_ahead(caller.data_adapter)
     needed = keras_trainer.needs_batch(caller.model)
-    if read_ahead is None:
-        # Also when no batch is needed: each iterator moves a seeded shuffle on to its next order.
+    like_one_device = getattr(settings_of(strategy), "like_one_device", False)
+    if like_one_device and needed:
+        specs = tf.nest.map_structure(distributed_input.first_spec, dataset.element_spec)
+        if all(map(_says_enough, tf.nest.flatten(specs))):
+            rows = _rows_to_build_for(caller)
+            return iter([tf.nest.map_structure(lambda spec: _made_up(spec, rows), specs)])
+    if read_ahead is None and (needed or not like_one_device):
         batches = iterate(dataset)
     elif needed:
         # A generator cannot start again, so all that an iterator prefetched from it would be lost.
         batches = iterate(strategy.experimental_distribute_dataset(read_ahead))
     if not needed:
         return iter([None])
-    share = tf.nest.map_structure(_stand_in, distribute.select(0, next(batches)))
-    if any(map(_is_composite, tf.nest.flatten(share))):
-        build_from_composites(caller.model)
-    return iter([share])
+    return iter([tf.nest.map_structure(_stand_in, distribute.select(0, next(batches)))])
 
 
-def build_from_composites(model: Any) -> None:
-    """Lets the model be built from ragged and sparse tensors, which Keras would take for dense."""
+def build_from_any_batch(model: Any) -> None:
+    """Lets the model be built from ragged and sparse tensors, or by a step of its own."""
     wrap_method(model, "_symbolic_build", _symbolic_build)
 
 
 def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> None:
-    if not any(map(_is_composite, tf.nest.flatten(data_batch))):
-        return stock(iterator=iterator, data_batch=data_batch)
+    """Under a strategy, Keras builds a model by calling it on a batch's first part.
 
-    def symbolic(value: Any) -> Any:
-        return None if value is None else tf.identity(value)
+    A step of the user's may use its batch in any other way, and the model may have no `call` at
+    all. If that call fails, the step builds what it uses, as it does on one device.
+    """
+    try:
+        if not any(map(_is_composite, tf.nest.flatten(data_batch))):
+            return stock(iterator=iterator, data_batch=data_batch)
+        return keras_trainer.build_from(model, lambda: tf.nest.map_structure(_symbolic, data_batch))
+    except Exception:
+        if not keras_trainer.has_own_step(model):
+            raise
 
-    return keras_trainer.build_from(model, lambda: tf.nest.map_structure(symbolic, data_batch))
+
+def _says_enough(spec: Any) -> bool:
+    if spec.value_type is type(None):
+        return True
+    return (
+        isinstance(spec, tf.TensorSpec)
+        and bool(spec.shape.rank)
+        and spec.shape[1:].is_fully_defined()
+    )
+
+
+def _rows_to_build_for(caller: keras_trainer.Caller) -> int | None:
+    """The size that the model declares, or else a whole batch's. A stateful layer needs it."""
+    declared = keras_trainer.declared_batch_sizes(caller.model)
+    return declared[0] if declared else caller.data_adapter.batch_size
+
+
+def _made_up(spec: Any, rows: int | None) -> Any:
+    if spec.value_type is type(None):
+        return None
+    return tf.zeros([rows or spec.shape[0] or 1, *spec.shape[1:]], spec.dtype)
+
+
+def _symbolic(value: Any) -> Any:
+    return None if value is None else tf.identity(value)
 
 
 def _stand_in(value: Any) -> Any:

@@ -12,15 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import (
-    autograph,
-    distributed_input,
-    functions,
-    keras_steps,
-    keras_trainer,
-)
+from shared_vars._tf import autograph, distributed_input, keras_trainer
 from shared_vars._tf.classes import added, mix_in
-from shared_vars.input import empty_shares, first_batch, readers, step_arguments
+from shared_vars.input import empty_shares, first_batch, readers
 
 
 def specialized(distributed: Any) -> Any:
@@ -43,10 +37,10 @@ class _Dataset(Iterable[Any]):
         if not tf.executing_eagerly():
             return super().__iter__()
         caller = keras_trainer.caller()
+        if caller is not None:
+            self._strategy.extended.shared_vars_adopt(caller.model)
         if caller is not None and caller.peeks:
             return first_batch.peek(self._strategy, caller, self, _Dataset._iterate_on_host)
-        if caller is not None:
-            _specialize_steps(caller.model)
         return self._iterate()
 
     @added
@@ -79,7 +73,7 @@ class _Dataset(Iterable[Any]):
             # TensorFlow's pipelines copy the next share to each device while a step runs.
             iterator = super().__iter__()
             sources = iterator._iterators[0]._iterator._device_iterators
-        mix_in(iterator, _EagerIterator)
+        mix_in(iterator, EagerIterator)
         wrap = distributed_input.always_wraps(self._strategy)
         iterator._reader = readers.Reader(sources, devices, wrap)
         return iterator
@@ -98,7 +92,7 @@ class _Dataset(Iterable[Any]):
         return self._prefetched_shares
 
 
-class _EagerIterator(Iterator[Any]):
+class EagerIterator(Iterator[Any]):
     """For a distributed iterator. It decides in Python what TensorFlow's decides with ops."""
 
     _reader: readers.Reader
@@ -126,7 +120,7 @@ class _EagerIterator(Iterator[Any]):
                 raise tf.errors.OutOfRangeError(None, None, "End of sequence")
         elif not self._any_worker_has(shares):
             return tf.experimental.Optional.empty(self._element_spec)
-        return _Present(self._reader.batch(shares))
+        return Present(self._reader.batch(shares))
 
     @functools.cached_property
     def shared_vars_argument(self: Any) -> Any:
@@ -167,10 +161,8 @@ class _HostIterator(Iterator[Any]):
 class _HostIteratorSpec(distributed_input.IteratorSpec):
     @property
     def _component_specs(self) -> Any:
-        def first(spec: Any) -> Any:
-            return spec._value_specs[0] if spec.value_type is distributed_input.PerReplica else spec
-
-        return [tf.data.IteratorSpec(tf.nest.map_structure(first, self._element_spec))]
+        share = tf.nest.map_structure(distributed_input.first_spec, self._element_spec)
+        return [tf.data.IteratorSpec(share)]
 
     def _to_components(self, value: Any) -> Any:
         return [value._iterators[0].iterator]
@@ -182,7 +174,7 @@ class _HostIteratorSpec(distributed_input.IteratorSpec):
         return iterator
 
 
-class _Present(distributed_input.Optional):
+class Present(distributed_input.Optional):
     """An Optional that holds a batch. Its tensor is made only if a function needs it."""
 
     def __init__(self, batch: Any) -> None:
@@ -208,38 +200,3 @@ class _Present(distributed_input.Optional):
     @property
     def _element_spec(self) -> Any:
         return self._packed.element_spec
-
-
-def _specialize_steps(model: Any) -> None:
-    for made in (model.train_function, model.test_function, model.predict_function):
-        steps = keras_steps.steps_of(made) if callable(made) else None
-        for step in (steps.on_batch, steps.on_iterator, steps.on_list) if steps else ():
-            if type(step) is tf.__internal__.function.Function:
-                mix_in(step, _KerasStep)
-                step._chosen = step_arguments.ChosenTraces()
-                if steps and step is steps.on_iterator and model.steps_per_execution == 1:
-                    step._on_batch = steps.on_batch
-
-
-class _KerasStep:
-    """For a tf.function that Keras calls on each step."""
-
-    _chosen: step_arguments.ChosenTraces
-    _on_batch: Any = None
-
-    @autograph.unconverted
-    @functions.filter_traceback
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and not self._run_functions_eagerly:
-            if self._on_batch and isinstance(args[0], _EagerIterator) and tf.executing_eagerly():
-                # Older releases of Keras fetch inside the step. At the end of the data, the ops
-                # that need no batch would still run, and count a step that never was.
-                batch, token = args[0].get_next(), step_arguments.fetched_for_keras.set(True)
-                try:
-                    return _Present(self._on_batch(batch))
-                finally:
-                    step_arguments.fetched_for_keras.reset(token)
-            concrete, tensors = self._chosen.lookup(self, self._function_cache, args[0])
-            if concrete is not None:
-                return concrete._call_flat(tensors, concrete.captured_inputs)
-        return super().__call__(*args, **kwargs)  # type: ignore[misc]

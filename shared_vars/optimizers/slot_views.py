@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, replica_threads
+from shared_vars._tf import distribute, one_device, replica_threads
 from shared_vars._tf.keras_variables import VirtualVariable
 from shared_vars.optimizers import layout
 from shared_vars.variables.replica_writes import ReplicaWrites
@@ -57,7 +57,7 @@ class SlotView(VirtualVariable):
             self.exported().assign(value)
             return
         self.traced |= tf.inside_function()
-        if self.owner is None:
+        if self.owner is None or one_device.is_tracing(self.strategy):
             self._write_storage(value)
         elif distribute.in_replica_of(self.strategy):
             replica = distribute.replica_index()

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, keras_optimizers
+from shared_vars import partition
+from shared_vars._tf import distribute, keras_optimizers, one_device
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import joint_updates, reduction
 from shared_vars.optimizers.packer import Packer, viewed_slots
@@ -34,7 +35,9 @@ def on_owners(
     strategy = keras_optimizers.strategy_of(optimizer)
     parts, tensors = reduction.gather_parts(optimizer, packer, gradients, variables)
     step = _OwnedStep(strategy, optimizer, packer, scaler, parts)
-    if not distribute.in_replica_of(strategy):
+    if one_device.is_tracing(strategy):
+        step.hand_over(tensors)
+    elif not distribute.in_replica_of(strategy):
         step.update_all(tensors)
     elif joint_updates.possible():
         joint_updates.submit(
@@ -57,6 +60,27 @@ class _OwnedStep:
         owners = [self.optimizer] if self.scaler is None else [self.optimizer, self.scaler]
         scalars = [backing(v) for owner in owners for v in keras_optimizers.other_state(owner)]
         return scalars + [v for store in self.packer.stores for v in store.resources()]
+
+    def hand_over(self, gradients: Sequence[Any]) -> None:
+        """In a trace for one device, leaves the step to the partitioner, which brings each whole
+        gradient to its owner."""
+        flat = [tf.nest.flatten(x, expand_composites=True) for x in gradients]
+        owners = [
+            part.store.unit.owner or 0
+            for part, own in zip(self.parts, flat)
+            for x in own
+            if x is not None
+        ]
+
+        def run(tensors: list[Any]) -> None:
+            given = iter(tensors)
+            leaves = [None if x is None else next(given) for own in flat for x in own]
+            self.update_all(
+                tf.nest.pack_sequence_as(list(gradients), leaves, expand_composites=True)
+            )
+
+        tensors = [x for own in flat for x in own if x is not None]
+        partition.hand_over(partition.Update(owners, run), tensors, [x.handle for x in self.used()])
 
     def reduce_and_update(self, by_replica: Sequence[Sequence[Any]]) -> None:
         self.update_all(reduction.sum_on_owners(self.strategy, self.parts, by_replica))

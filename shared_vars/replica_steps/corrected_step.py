@@ -9,7 +9,6 @@ import keras
 import tensorflow as tf
 
 from shared_vars._tf import autograph, keras_training
-from shared_vars.input import step_arguments
 from shared_vars.replica_steps import (
     batch_norm,
     batches,
@@ -64,7 +63,7 @@ class Step:
 
         local = batches.local_shares(strategy, (args, kwargs))
         static = batches.are_static(local)
-        self.static_rows = static and not step_arguments.fetched_for_keras.get()
+        self.static_rows = static
         self._partly_static = not static and any(batches.are_static([x]) for x in local)
         self._alike = batches.have_rows_alike(local)
         self._whole = self.model is not None and not batches.is_distributed(args)

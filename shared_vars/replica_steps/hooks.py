@@ -28,7 +28,7 @@ def meet_builder(builder: Any) -> None:
 
 def meet_compiled(model: Any) -> None:
     """For a model that is being compiled. `train_on_batch` builds it before any step runs."""
-    first_batch.build_from_composites(model)
+    first_batch.build_from_any_batch(model)
 
 
 def meet_normalizations(model: Any) -> None:

@@ -6,9 +6,6 @@ trace that turns out not to suit every replica is dropped, and each replica then
 
 from __future__ import annotations
 
-import collections
-import traceback
-import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -18,16 +15,13 @@ from shared_vars._tf import (
     collective_internals,
     distribute,
     func_graphs,
-    keras_compiling,
+    keras_trainer,
 )
 from shared_vars.settings import settings_of
 from shared_vars.shared_traces.arguments import Arguments
 from shared_vars.shared_traces.refusal import CannotShare
 from shared_vars.shared_traces.shared_trace import SharedTrace
-from shared_vars.shared_traces.tracing_report import TracedRun, TracingReport
-
-_RUNS_KEPT = 32
-_history: weakref.WeakKeyDictionary[Any, collections.deque[TracedRun]] = weakref.WeakKeyDictionary()
+from shared_vars.tracing_report import TracedRun, record
 
 
 def run(
@@ -54,7 +48,6 @@ def run(
     if tf.executing_eagerly():
         return each_replica(fn, args, kwargs)
     replicas = len(strategy.extended.worker_devices)
-    history = _history.setdefault(strategy, collections.deque(maxlen=_RUNS_KEPT))
     name = keras_step[1] if keras_step else _name_of(fn if original is None else original)
     try:
         _check_setting(strategy)
@@ -63,13 +56,13 @@ def run(
         if len(set(first_alike)) == replicas:
             raise CannotShare("no two replicas have arguments of the same shapes")
     except CannotShare as refusal:
-        history.append(TracedRun(name, replicas, replicas, str(refusal)))
+        record(strategy, TracedRun(name, replicas, replicas, str(refusal)))
         first_alike = []
     if not first_alike:
         return each_replica(fn, args, kwargs)
 
     step = autograph.converted(fn)
-    xla = keras_step is not None and keras_compiling.was_denied_xla(keras_step[0])
+    xla = keras_step is not None and keras_trainer.wants_xla(keras_step[0])
     traces: dict[int, SharedTrace] = {}
 
     @autograph.unconverted
@@ -83,32 +76,13 @@ def run(
                 }
                 traces.update(made)
                 compiled = all(trace.compiled for trace in made.values())
-                history.append(TracedRun(name, replicas, len(traces), compiled=compiled))
+                record(strategy, TracedRun(name, replicas, len(traces), compiled=compiled))
             except CannotShare as refusal:
-                func_graphs.forget_first_traces(refusal)
-                _reset_interrupted_builds(refusal)
-                history.append(TracedRun(name, replicas, replicas, str(refusal)))
+                func_graphs.abandon_trace(refusal)
+                record(strategy, TracedRun(name, replicas, replicas, str(refusal)))
         return traces[first_alike[index]].call(index) if traces else step(*args, **kwargs)
 
     return each_replica(replica, args, kwargs)
-
-
-def report(strategy: Any) -> TracingReport:
-    """Whether the strategy's latest traced runs shared a trace, and why not."""
-    return TracingReport(tuple(_history.get(strategy, ())))
-
-
-def _reset_interrupted_builds(refusal: CannotShare) -> None:
-    """Has the next trace run each `build` that the refusal ended.
-
-    A Keras optimizer, like any layer that starts with `super().build`, counts as built before it
-    makes its first variable.
-    """
-    for frame, _ in traceback.walk_tb(refusal.__traceback__):
-        owner = frame.f_locals.get("self")
-        in_build = frame.f_code.co_name in ("build", "tf__build")  # AutoGraph adds the prefix.
-        if in_build and getattr(owner, "built", False):
-            vars(owner)["built"] = False
 
 
 def _name_of(fn: Any) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars import optimized_once
 from shared_vars._tf import func_graphs
 from shared_vars._tf.function_calls import Function
 from shared_vars.optimizers import joint_updates
-from shared_vars import optimized_once
 from shared_vars.shared_traces import op_checks
 from shared_vars.shared_traces.arguments import Arguments
 from shared_vars.shared_traces.hooks import AnyReplica

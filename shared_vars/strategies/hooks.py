@@ -7,12 +7,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import collectives, input, shared_traces
-from shared_vars._tf import autograph, distribute, func_graphs
+from shared_vars import collectives, input, keras_steps, shared_traces
+from shared_vars._tf import (
+    autograph,
+    distribute,
+    func_graphs,
+    keras_owners,
+    keras_trainer,
+    one_device,
+)
 from shared_vars._tf.classes import added, mix_in, wrap_method
 from shared_vars._tf.keras_variables import VirtualVariable
 from shared_vars.collectives import nested
-from shared_vars.replica_steps import adoption, steps
+from shared_vars.replica_steps import steps
 from shared_vars.settings import Settings
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies.multi_worker import hooks as workers
@@ -38,10 +45,14 @@ class _AnyStrategy:
 
     def _call_for_each_replica(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = args or (), kwargs or {}
-        if isinstance(fn, tf.__internal__.function.Function) and not self._is_compiled_per_replica(
-            fn
-        ):
-            return self._traced_runs.call(self._call_for_each_replica, fn, args, kwargs)
+        on_replicas = functools.partial(self._call_on_replicas, fn, args, kwargs)
+        return keras_steps.run(self._container_strategy(), fn, args, kwargs, on_replicas)
+
+    @added
+    def _call_on_replicas(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
+        is_traced = isinstance(fn, tf.__internal__.function.Function)
+        if is_traced and not self._is_compiled_per_replica(fn):
+            return self._traced_runs.call(self._call_on_replicas, fn, args, kwargs)
         strategy = self._container_strategy()
         replicate = functools.partial(
             shared_traces.run, strategy, self._run_each_replica, original=fn
@@ -51,7 +62,10 @@ class _AnyStrategy:
         return result
 
     def _create_variable(self: Any, next_creator: Any, **kwargs: Any) -> Any:
-        adoption.meet_builders(self._container_strategy())
+        if one_device.current_or_hidden() and keras_trainer.is_making_global_seed():
+            # It outlives the strategy, and serves code that runs under another or none.
+            return next_creator(**{**kwargs, "distribute_strategy": None})
+        _adopt_builders(self._container_strategy())
         variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
         if isinstance(self, _MirroredStrategy):
             func_graphs.link_handles(variable)
@@ -68,6 +82,7 @@ class _AnyStrategy:
 
     def _distribute_datasets_from_function(self: Any, dataset_fn: Any, options: Any) -> Any:
         stock = super()._distribute_datasets_from_function  # type: ignore[misc]
+        self.shared_vars_has_own_shares = True
         return input.datasets_from_function(self._container_strategy(), stock, dataset_fn, options)
 
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
@@ -81,6 +96,11 @@ class _AnyStrategy:
     def _use_merge_call(self: Any) -> bool:
         alone = distribute.only_device() is not None
         return not alone and super()._use_merge_call()  # type: ignore[misc]
+
+    @added
+    def shared_vars_adopt(self, model: Any) -> None:
+        """Keras is starting to read one of the strategy's datasets for this model."""
+        keras_steps.adopt(model)
 
     @added
     def _run_each_replica(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -121,7 +141,8 @@ class _MirroredStrategy:
         return super()._replica_ctx_all_reduce(reduce_op, value, options)  # type: ignore[misc]
 
     def _update(self: Any, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
-        index = distribute.only_device()
+        is_for_one = one_device.is_tracing(self._container_strategy())
+        index = 0 if is_for_one else distribute.only_device()
         if index is None and isinstance(var, VirtualVariable):
             return var.update(fn, args, kwargs, group)
         if index is None:
@@ -184,5 +205,22 @@ def _on_trace(concrete: Any) -> None:
 @autograph.unconverted
 def _specialize_builders(next_creator: Any, **kwargs: Any) -> Any:
     """A replica's outermost creator. Later replicas' requests never reach `_create_variable`."""
-    adoption.meet_builders(tf.distribute.get_strategy())
+    _adopt_builders(tf.distribute.get_strategy())
     return next_creator(**kwargs)
+
+
+def _adopt_builders(strategy: Any) -> None:
+    """Specializes the Keras 3 object for which `strategy` is about to make a variable."""
+    builders = keras_owners.building()
+    if not builders:
+        return
+    from shared_vars import optimizers  # These import Keras, which the program has by now.
+    from shared_vars.replica_steps import hooks as replica_hooks
+
+    replica_hooks.meet_builder(builders[-1])
+    keras_steps.adopt_builder(strategy, builders[-1])
+    optimizers.adopt(builders[-1], strategy)
+    model = keras_owners.compiling() if getattr(builders[-1], "name", None) == "loss" else None
+    if model is not None:
+        keras_steps.adopt(model, is_compiling=True)
+        replica_hooks.meet_compiled(model)

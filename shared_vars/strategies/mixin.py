@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import collectives, shared_traces
-from shared_vars._tf import distribute
+from shared_vars import collectives, keras_steps, partition, tracing_report
+from shared_vars._tf import distribute, keras_trainer, one_device
 from shared_vars.functions import function
 from shared_vars.rewrite.options import MODES, Mode
 from shared_vars.settings import Settings
-from shared_vars.shared_traces.tracing_report import TracingReport
 from shared_vars.sharing.report import SharingReport
 from shared_vars.strategies import hooks
 
@@ -30,10 +30,13 @@ class StrategyMixin:
         merge: "auto", "all" or "off", for every `tf.function` that uses the strategy's variables.
         like_one_device: Whether Keras 3 trains as it would on one device. False gives the numbers
             of TensorFlow's own strategy, and is then also the default of `pack`.
-        sync_batch_norm: Whether every BatchNormalization takes its moments over the whole batch.
+        sync_batch_norm: Whether BatchNormalization takes its moments over the whole batch. If None,
+            it does in a partitioned step, and does not in a loop around `run`.
         pack: Whether Keras 3's optimizers pack small variables and keep each slot on one device.
         trace_once: Whether replicas may share one trace of a step. True is your promise that
             the step's Python does the same for every replica, and has no effect that counts.
+        step_written_for: "one_device" or "replicas", to say how Keras's steps are written. If None,
+            it is found out for each step.
     """
 
     extended: Any
@@ -49,14 +52,17 @@ class StrategyMixin:
         *args: Any,
         merge: Mode = "auto",
         like_one_device: bool = True,
-        sync_batch_norm: bool = False,
+        sync_batch_norm: bool | None = None,
         pack: bool | None = None,
         trace_once: bool | None = None,
+        step_written_for: str | None = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(self, tf.distribute.Strategy):
             raise TypeError("StrategyMixin must be combined with a tf.distribute.Strategy class.")
-        settings = Settings.of(merge, like_one_device, sync_batch_norm, pack, trace_once)
+        settings = Settings.of(
+            merge, like_one_device, sync_batch_norm, pack, trace_once, step_written_for
+        )
         collectives.reserve_group_keys(self)
         super().__init__(*args, **kwargs)
         collectives.set_up(self.extended)
@@ -78,9 +84,43 @@ class StrategyMixin:
         """`VariableStore.report()` for the latest `run` in which replicas created variables."""
         return self.extended.shared_vars_sharing.report
 
-    def tracing_report(self) -> TracingReport:
-        """Whether the latest traced runs shared one trace among the replicas, and why not."""
-        return shared_traces.report(self)
+    def tracing_report(self) -> tracing_report.TracingReport:
+        """How the latest steps were traced, and what their replicas exchange."""
+        return tracing_report.report_of(self)
+
+    def partition(self, fn: Callable[..., Any], *, jit_compile: bool = False) -> Callable[..., Any]:
+        """Makes a function that is written for one device run on all replicas.
+
+        The result takes the whole batch, or an element of a distributed dataset. It changes
+        variables as `tf.function(fn)` would on one device, and returns the same ordinary tensors.
+
+        >>> strategy = MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> float(strategy.partition(tf.reduce_mean)(tf.constant([1.0, 2.0, 6.0])))
+        3.0
+
+        Args:
+            fn: The function. Its first argument that has an axis gives the batch's rows.
+            jit_compile: Whether XLA compiles the replicas' ops.
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be callable, not {type(fn).__name__}.")
+        return partition.Partitioned(self, fn, compiled=jit_compile)
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """As TensorFlow's. A Keras step that reads it is taken to be written for replicas."""
+        one_device.note_question()
+        model = keras_trainer.asking_about_xla()
+        if model is None:
+            return distribute.replica_count(self)
+        keras_steps.adopt(model)  # From now on XLA is given one replica's ops at a time.
+        return 1
+
+    def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
+        """As TensorFlow's. The logs of a partitioned step already cover all replicas."""
+        if isinstance(value, tf.Tensor) and hasattr(value, "shared_vars_is_whole"):
+            return value
+        return super().reduce(reduce_op, value, axis)  # type: ignore[misc]
 
 
 def _mode_for(handles: list[Any]) -> Mode | None:

@@ -132,7 +132,9 @@ def _stage(program: Program, ops: list[Any], leaving: set[Any]) -> Any:
         return [], [], [], None
     changed = {x.ref() for op in effects for x in op.inputs if _may_write(op, x)}
     tensors = [x.deref() for x in inputs]
-    read_only = [at for at, x in enumerate(tensors) if x.dtype == tf.resource and x.ref() not in changed]
+    read_only = [
+        at for at, x in enumerate(tensors) if x.dtype == tf.resource and x.ref() not in changed
+    ]
     piece = graph_pieces.Piece(list(body), tensors, outputs, effects, read_only)
     return list(body), tensors, outputs, piece
 

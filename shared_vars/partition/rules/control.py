@@ -20,7 +20,7 @@ from shared_vars.partition.programs.layouts import OPAQUE, PARTIAL, WHOLE, Layou
 from shared_vars.partition.programs.lowering import Schedule
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.program import Joint, Program
-from shared_vars.partition.programs.values import Value
+from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules.containers import can_split
 from shared_vars.partition.rules.signatures import rule
 from shared_vars.partition.rules.state import Copies
@@ -78,7 +78,9 @@ def _cond(node: Node) -> list[Any]:
             return lambda: [tf.constant(0), schedules[at].run(mesh, captured[at])]
 
         choice, branches = _agreed(mesh, schedules, given[0]), [*map(branch, range(len(schedules)))]
-        chosen = tf.switch_case(choice, branches) if is_case else tf.cond(choice, *branches, strict=True)
+        chosen = (
+            tf.switch_case(choice, branches) if is_case else tf.cond(choice, *branches, strict=True)
+        )
         return chosen[1]
 
     return _choice(node, programs, results, [node.whole(0)], build)
@@ -123,13 +125,23 @@ class _Carried:
     layout: Layout
     facts: Facts
     stays_whole: bool = False
+    asked: Layout | None = None
+
+    def ask_for(self, layout: Layout, need: Need) -> Any:
+        """Notes that rows go into a container that was taken for whole, and lets the pass go on."""
+        if self.layout is not WHOLE or self.stays_whole:
+            return None
+        self.asked = layout
+        return tf.compat.v1.placeholder(tf.variant, [])
 
     def widen(self, first: Value, result: Value, moment: int) -> bool:
         """Makes room for what the body returned. True if something had to change."""
         returned = result.facts.mapped(lambda dim: sizes.forget_since(moment, dim))
         facts: Any = known.either(self.facts, returned)
         before, self.facts = (self.layout, self.facts), facts
-        if self.layout is WHOLE and not self.stays_whole and result.layout is not OPAQUE:
+        if self.asked is not None:
+            self.layout, self.asked = self.asked, None
+        elif self.layout is WHOLE and not self.stays_whole and result.layout is not OPAQUE:
             self.layout = _common_layout([result, first])
         elif isinstance(self.layout, Split) and can_split(result, self.layout.axis):
             pass
@@ -153,15 +165,19 @@ def _loop(node: Node) -> list[Any]:
             arguments[at] = value = Value(program, node.inputs[at].dtype, state.facts, state.layout)
             value.keep(state.layout, program.input(value.dtype, value.shape_in(state.layout)))
             value.copies = Copies.LOST if value.dtype == tf.resource else None
+            if value.dtype == tf.variant and graph is body:
+                value.remake = state.ask_for
         return program, node.walk(program, graph, arguments, wanted)
 
-    changed = True
+    changed = 1
     while changed:
         moment = sizes.now()
         program, results = enter(body, list(carried))
-        changed = any([x.widen(node.inputs[at], results[at], moment) for at, x in carried.items()])
+        changed = sum(x.widen(node.inputs[at], results[at], moment) for at, x in carried.items())
     with program.building():
-        program.outputs = [program.own(results[at].get(x.layout, node.need)) for at, x in carried.items()]
+        program.outputs = [
+            program.own(results[at].get(x.layout, node.need)) for at, x in carried.items()
+        ]
     testing, (goes_on,) = enter(test, [0])
     with testing.building():
         testing.outputs = [testing.own(goes_on.get(WHOLE, node.need))]
@@ -205,7 +221,7 @@ def _as_shape(tensor: Any, shape: tf.TensorShape) -> Any:
 
 
 def _agreed(mesh: Any, schedules: list[Schedule], parts: list[Any]) -> Any:
-    """The one value by which all replicas choose. Workers that exchange tensors take the chief's."""
+    """The value by which all replicas choose. Workers that exchange tensors take the chief's."""
     exchanges = mesh is not None and any(True for x in schedules for _ in x.exchanges())
     return mesh.from_chief(parts[0]) if exchanges else parts[0]
 

@@ -12,11 +12,10 @@ from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.values import Value
 from shared_vars.partition.rules.signatures import Signature, letters, rule
 
-_ALL = (range(1 << 20),)
 _EACH = ((0,), (1,))
 _FIRST = ((0,),)
+_SUMS = ("Add", "AddN", "AddV2", "Neg", "Sub")
 _LINEAR = {
-    **dict.fromkeys(["Add", "AddN", "AddV2", "Neg", "Sub"], _ALL),
     **dict.fromkeys(["DivNoNan", "MulNoNan", "RealDiv"], _FIRST),
     **dict.fromkeys(["RsqrtGrad", "SqrtGrad"], ((1,),)),
     "Mul": _EACH,
@@ -42,9 +41,9 @@ def _elementwise(node: Node) -> Signature | None:
     ranks = [node.rank(at) for at in range(len(node.inputs))]
     labels = letters(max(ranks))
     inputs = [labels[len(labels) - rank :] for rank in ranks]
-    is_number = not node.op.outputs[0].dtype.is_bool and node.op.outputs[0].dtype != tf.string
-    linear = _LINEAR.get(node.op.type, ()) if is_number else ()
-    if node.op.type == "RealDiv" and node.op.outputs[0].dtype.is_integer:
+    dtype, kind = node.op.outputs[0].dtype, node.op.type
+    linear: Any = [range(len(inputs))] if kind in _SUMS else _LINEAR.get(kind, ())
+    if dtype in (tf.bool, tf.string) or (kind == "RealDiv" and dtype.is_integer):
         linear = ()
     return Signature(inputs, [labels], linear=linear, broadcasts=True)
 

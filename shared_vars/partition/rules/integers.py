@@ -196,7 +196,9 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Mul": lambda node, a, b: each(sizes.times, a, b),
     "FloorDiv": lambda node, a, b: each(_floor_divided, a, b),
     "AddV2": lambda node, a, b: each(_added, a, b),
-    "Sub": lambda node, a, b: each(lambda x, y: 0 if sizes.equal(x, y) else _added(x, sizes.times(y, -1)), a, b),
+    "Sub": lambda node, a, b: each(
+        lambda x, y: 0 if sizes.equal(x, y) else _added(x, sizes.times(y, -1)), a, b
+    ),
     "Maximum": lambda node, a, b: each(_larger, a, b),
     "Minimum": _on_ints(min),
     "FloorMod": _on_ints(lambda a, b: a % b if b else None),
@@ -248,10 +250,10 @@ def _whole_shape(node: Node, value: Value) -> Any:
             return tf.stack(lengths) if lengths else tf.zeros([0], tf.int32)
     # A replica's part is measured if there is one, or the whole would be computed just for this.
     for layout, tensor in value.forms.items():
-        is_cut = value.dims is not None and isinstance(layout, Split)
         if layout is PARTIAL or value.dtype == tf.variant:
             return tf.shape(tensor)
-        if isinstance(layout, Split) and is_cut and value.dims:
-            if layout == value.layout or share.divides(value.dims[layout.axis]):
-                return share.whole_shape(tf.shape(tensor), layout.axis)
+        if isinstance(layout, Split) and (
+            layout == value.layout or (value.dims and share.divides(value.dims[layout.axis]))
+        ):
+            return share.whole_shape(tf.shape(tensor), layout.axis)
     return tf.shape(value.get(WHOLE, node.need))

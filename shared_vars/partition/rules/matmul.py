@@ -33,7 +33,8 @@ def _einsum(node: Node) -> Signature:
     spans = [node.rank(at) - len(x) + 3 if "..." in x else 0 for at, x in enumerate(terms)]
     rest = letters(max(spans), len(names))
     inputs = [
-        x.translate(renamed).replace("...", rest[len(rest) - span :]) for x, span in zip(terms, spans)
+        x.translate(renamed).replace("...", rest[len(rest) - span :])
+        for x, span in zip(terms, spans)
     ]
     output = output.translate(renamed).replace("...", rest)
     summed = "".join(x for x in letters(len(names)) if x not in output)

@@ -31,7 +31,11 @@ def _by_row(pattern: str) -> Any:
         if pattern[0] != "s":
             return Signature(inputs, [labels])
         dims = node.entries(0)
-        return Signature(inputs, [labels], shapes={0: labels}, dims=dims) if len(dims) == rank else None
+        return (
+            Signature(inputs, [labels], shapes={0: labels}, dims=dims)
+            if len(dims) == rank
+            else None
+        )
 
     return signature
 
@@ -47,7 +51,12 @@ def _filter_gradient(node: Node) -> Signature:
 
 @rule("ImageProjectiveTransformV3")
 def _transform(node: Node) -> Signature:
-    return Signature(["a..D", "a."], ["a..D"], broadcasts=True, dims=[node.dims(0)[0], None, None, node.dims(0)[3]])
+    return Signature(
+        ["a..D", "a."],
+        ["a..D"],
+        broadcasts=True,
+        dims=[node.dims(0)[0], None, None, node.dims(0)[3]],
+    )
 
 
 @rule("BiasAddGrad")
@@ -115,7 +124,9 @@ def _fused_normalization_gradient(node: Node) -> list[Value]:
         d_offset, d_scale = tf.reduce_sum(dy, axes), tf.reduce_sum(dy * normalized, axes)
         if node.attr("is_training"):
             count = tf.cast(tf.size(x) // tf.size(scale), x.dtype)
-            dy -= tf.reshape(d_offset / count, shape) + normalized * tf.reshape(d_scale / count, shape)
+            dy -= tf.reshape(d_offset / count, shape) + normalized * tf.reshape(
+                d_scale / count, shape
+            )
         dx, unused = dy * tf.reshape(scale * inverse, shape), tf.zeros([0], x.dtype)
         return tf.cast(dx, given.dtype), d_scale, d_offset, unused, unused
 

@@ -36,7 +36,9 @@ def _stateless(node: Node) -> Signature:
         shape, key, counter, *rest = tensors
         known = tf.get_static_value(shape)
         size = tf.reduce_prod(tf.cast(shape, tf.int64)) if known is None else int(known.prod())
-        per_row = size // share.held if isinstance(size, int) and isinstance(share.held, int) else None
+        per_row = (
+            size // share.held if isinstance(size, int) and isinstance(share.held, int) else None
+        )
         each = per_row or size // tf.cast(share.held, tf.int64)
         first = tf.cast(share.start, tf.int64) * each
         counter = _advanced(counter, first // group * counts)

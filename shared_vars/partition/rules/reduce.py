@@ -132,10 +132,15 @@ def _extreme(node: Node) -> Signature | list[Value]:
         neutral = float("-inf" if kind == "Max" else "inf")
     else:
         neutral = {"Any": False, "All": True, "Prod": 1}.get(kind)
-        neutral = getattr(own.dtype, "min" if kind == "Max" else "max") if neutral is None else neutral
+        neutral = (
+            getattr(own.dtype, "min" if kind == "Max" else "max") if neutral is None else neutral
+        )
     own = share.unless_borrowed(own, tf.constant(neutral, own.dtype))
     line = tf.cast(own, tf.int32) if own.dtype.is_bool else own
-    around = [[share.index, share.replicas - 1 - share.index], *[[0, 0]] * len(signature.outputs[0])]
+    around = [
+        [share.index, share.replicas - 1 - share.index],
+        *[[0, 0]] * len(signature.outputs[0]),
+    ]
     facts = Facts((share.replicas, *(signature.dims or ())))
     table = Value(node.program, line.dtype, facts, PARTIAL, tf.pad(line[None], around))
     lines = tf.cast(table.get(WHOLE, node.need), own.dtype)
@@ -176,7 +181,9 @@ def _share_mean(node: Node) -> list[Value]:
     if not graph_pieces.is_marked(node.op, _SHARE_MEAN):
         return node.inputs
     value = node.inputs[0]
-    is_split = value.layout == Split(0) or (value.dims and node.program.share.divides(value.dims[0]))
+    is_split = value.layout == Split(0) or (
+        value.dims and node.program.share.divides(value.dims[0])
+    )
     layout = Split(0) if is_split else WHOLE
     rows = value.get(layout, node.need)
     mean = tf.broadcast_to(tf.reduce_mean(rows, 0, keepdims=True), tf.shape(rows))

@@ -185,14 +185,19 @@ def _sliced_labels(node: Node, dims: Any) -> tuple[str, str]:
         axis = len(before)
         if ellipsis[at]:
             count = len(dims) - axis - new_axis[at + 1 :].count(False)
-            before, after = before + labels[axis : axis + count], after + labels[axis : axis + count]
+            before, after = (
+                before + labels[axis : axis + count],
+                after + labels[axis : axis + count],
+            )
         elif new_axis[at]:
             after += "."
         elif shrinks[at]:
             before += "."
         else:
             length: Dim = dims[axis]
-            is_all = (from_start[at] or begin[at] == 0) and (to_end[at] or sizes.equal(end[at], length))
+            is_all = (from_start[at] or begin[at] == 0) and (
+                to_end[at] or sizes.equal(end[at], length)
+            )
             label = labels[axis] if is_all and strides[at] == 1 else "."
             before, after = before + label, after + label
     return before + labels[len(before) :], after + labels[len(before) :]

@@ -64,7 +64,10 @@ def _assert(node: Node) -> list[Value]:
     update = getattr(node.op, "shared_vars_update", None)
     if update is None:
         # What it would print is not worth a gather, so it shows this replica's part.
-        shown = [x.get(x.layout if isinstance(x.layout, Split) else WHOLE, node.need) for x in node.inputs[1:]]
+        shown = [
+            x.get(x.layout if isinstance(x.layout, Split) else WHOLE, node.need)
+            for x in node.inputs[1:]
+        ]
         node.program.order(node.copy([node.whole(0), *shown]), (), [None])
         return []
     count = len(update.devices)
@@ -170,7 +173,9 @@ def run_with_state(node: Node) -> list[Value]:
     uneven = [x for x in resources if _copies(x) not in (None, Copies.EQUAL)]
     for variable in uneven:
         _assign(node, variable, _value_of(node, variable).get(WHOLE, node.need))
-    everywhere = bool(resources) and all(x.copies for x in resources) and kind.startswith(_ON_EACH_COPY)
+    everywhere = (
+        bool(resources) and all(x.copies for x in resources) and kind.startswith(_ON_EACH_COPY)
+    )
     if everywhere:
         op = node.copy([x.get(WHOLE, Need(node.op, lacks_rule=True)) for x in node.inputs])
         results = [node.result(at, WHOLE, x) for at, x in enumerate(op.outputs)]
@@ -185,7 +190,9 @@ def run_with_state(node: Node) -> list[Value]:
     for variable in resources:
         is_stale = not everywhere and variable.copies and variable in writes
         if is_stale or variable.copies is Copies.SUMMED:
-            tensor = tf.raw_ops.ReadVariableOp(resource=variable.forms[WHOLE], dtype=_dtype_in(variable))
+            tensor = tf.raw_ops.ReadVariableOp(
+                resource=variable.forms[WHOLE], dtype=_dtype_in(variable)
+            )
             program.order(tensor.op, [variable], ())
             value = Value(program, tensor.dtype, Facts(), WHOLE, tensor)
             if is_stale:

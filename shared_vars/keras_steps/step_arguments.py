@@ -6,7 +6,6 @@ call. For a small model that takes longer than the step.
 
 from __future__ import annotations
 
-import contextvars
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,9 +16,6 @@ from shared_vars._tf import distributed_input, functions, runtime
 _MOST_SHAPES = 1024
 # The type of such a tensor depends on more than its dtype and shape.
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
-# True during a step on a batch that Keras would have fetched inside the step's graph. One device's
-# trace does not know how many rows such a batch has.
-fetched_for_keras = contextvars.ContextVar("fetched_for_keras", default=False)
 
 
 class ChosenTraces:

@@ -1,0 +1,186 @@
+"""Runs or traces code as it would run with no strategy, though its variables are mirrored."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import lift_to_graph, record
+from tensorflow.python.framework import func_graph
+from tensorflow.python.ops import resource_variable_ops
+
+# Frames of these modules only pass a call on.
+_PLUMBING = (
+    "tensorflow.python.autograph",
+    "tensorflow.python.distribute.distribute_lib",
+    "tensorflow.python.util",
+)
+_FRAMEWORKS = ("keras", "shared_vars", "sonnet", "tensorflow", "tf_keras")
+_SCALE_FOR_REPLICAS = ("compute_average_loss", "scale_regularization_loss")
+
+stop_recording = record.stop_recording
+UnliftableError = lift_to_graph.UnliftableError
+
+
+class OneDevice:
+    """What TensorFlow finds on its stack of strategies while the code runs.
+
+    Args:
+        strategy: The real strategy.
+        on_question: Called with a function's name when the user's code asks about replicas.
+
+    Attributes:
+        is_traced: Whether the code is being traced. It then uses each variable's first copy.
+        variables_made: How many variables it has made.
+    """
+
+    cross_replica_context = None
+
+    def __init__(self, strategy: Any, on_question: Callable[[str], None] | None) -> None:
+        self.real_strategy, self._on_question = strategy, on_question
+        self.is_traced = False
+        self.variables_made = 0
+
+    @property
+    def strategy(self) -> Any:
+        self.note_question(sys._getframe(1))
+        return distribute_lib._get_default_strategy()
+
+    @property
+    def replica_context(self) -> Any:
+        self.note_question(sys._getframe(1))
+        return distribute_lib._get_default_replica_context()
+
+    def note_question(self, frame: FrameType | None) -> None:
+        """Calls `on_question` unless `frame` only serves a framework's own needs."""
+        asked = None
+        while self._on_question and frame is not None:
+            module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+            if name in _SCALE_FOR_REPLICAS or module.partition(".")[0] not in _FRAMEWORKS:
+                if module != "contextlib" and asked not in ("scope", "__enter__", "__exit__"):
+                    self._on_question(
+                        name if name in _SCALE_FOR_REPLICAS else asked or "num_replicas_in_sync"
+                    )
+                return
+            if not module.startswith(_PLUMBING):
+                return
+            asked = name if "distribute_lib" in module else asked
+            frame = frame.f_back
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """No strategy seems to be current here, but new variables belong to the real one."""
+        with _mode(self), tf.variable_creator_scope(self._create):
+            yield
+
+    def trace(self, name: str, fn: Callable[..., Any], specs: Sequence[Any]) -> Any:
+        """The FuncGraph of `fn`. Its inputs are the arguments' tensors, and then its captures."""
+
+        def body(*args: Any) -> Any:
+            # TensorFlow keeps apart the traces that nested functions make under a device function.
+            devices = tf.compat.v1.get_default_graph().device(lambda op: op.device)
+            with self.scope(), distribute_lib.UpdateContext(0), devices:
+                return tf.nest.map_structure(_read, fn(*args))
+
+        self.is_traced = True
+        with tf.compat.v1.get_default_graph().device(None):
+            return func_graph.func_graph_from_py_func(name, body, None, None, signature=list(specs))
+
+    def _create(self, next_creator: Any, **arguments: Any) -> Any:
+        self.variables_made += current() is self  # An optimizer builds outside the trace.
+        value = arguments["initial_value"]
+        if callable(value) and self.is_traced:
+            value = value()
+        if tf.is_symbolic_tensor(value):
+            value = _evaluated(value)
+        arguments.update(initial_value=value, distribute_strategy=self.real_strategy)
+        with tf.init_scope(), across_replicas(self.real_strategy):
+            return self.real_strategy.extended._create_variable(
+                resource_variable_ops.default_variable_creator_v2, **arguments
+            )
+
+
+def _read(value: Any) -> Any:
+    return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
+
+
+def _evaluated(tensor: Any) -> Any:
+    """The value of a traced tensor that does not depend on the function's arguments."""
+    known = tf.get_static_value(tensor)
+    with tf.init_scope():
+        if known is not None:
+            return tf.constant(known, tensor.dtype)
+
+        def copy() -> Any:
+            return lift_to_graph.lift_to_graph([tensor], tf.compat.v1.get_default_graph())[tensor]
+
+        return tf.function(copy, autograph=False)()
+
+
+class _Across(distribute_lib._CrossReplicaThreadMode):
+    """Hides any `OneDevice` below it."""
+
+
+@contextlib.contextmanager
+def _mode(mode: Any) -> Iterator[None]:
+    distribute_lib._push_per_thread_mode(mode)
+    try:
+        yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+@contextlib.contextmanager
+def across_replicas(strategy: Any) -> Iterator[None]:
+    """The strategy is current here, and variables stand for all their copies."""
+    with _mode(_Across(strategy)), distribute_lib.UpdateContext(None):
+        yield
+
+
+def current() -> OneDevice | None:
+    """The mode of the code that is running, also inside a scope that TensorFlow has opened."""
+    for mode in reversed(tf.compat.v1.get_default_graph()._distribution_strategy_stack):
+        if isinstance(mode, (OneDevice, _Across)):
+            return mode if isinstance(mode, OneDevice) else None
+    return None
+
+
+def current_or_hidden() -> bool:
+    """Whether code that is written for one device is running, or making a variable."""
+    stack = tf.compat.v1.get_default_graph()._distribution_strategy_stack
+    return any(isinstance(mode, OneDevice) for mode in stack)
+
+
+def is_tracing(strategy: Any) -> bool:
+    """Whether a function of this strategy's is being traced for one device."""
+    mode = current()
+    return mode is not None and mode.is_traced and mode.real_strategy is strategy
+
+
+def note_question() -> None:
+    """For a property of the real strategy that tells of its replicas."""
+    mode = current()
+    if mode is not None:
+        mode.note_question(sys._getframe(2))
+
+
+def captures(graph: Any) -> list[Any]:
+    """What a traced graph's inputs after its arguments stand for, as the current graph has it."""
+    caller, late = tf.compat.v1.get_default_graph(), []
+    for closure, inner in zip(graph.deferred_external_captures, graph.deferred_internal_captures):
+        spec = tf.nest.map_structure(tf.type_spec_from_value, inner)
+        late.append(caller.capture_call_time_value(closure, spec))
+    return [*graph.external_captures, *tf.nest.flatten(late, expand_composites=True)]
+
+
+def results(graph: Any, tensors: Sequence[Any]) -> Any:
+    """What a traced function returned, with `tensors` in place of the graph's outputs."""
+    given = iter(tensors)
+    leaves = func_graph.flatten(graph.structured_outputs)
+    flat = [None if x is None else next(given) for x in leaves]
+    return func_graph.pack_sequence_as(graph.structured_outputs, flat)

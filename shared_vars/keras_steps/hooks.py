@@ -1,0 +1,166 @@
+"""What we override on a Keras 3 model, and on the functions that it makes for its steps."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import autograph, distribute, functions, keras_steps, keras_trainer
+from shared_vars._tf.classes import mix_in, wrap_method
+from shared_vars.input import first_batch
+from shared_vars.input.hooks import EagerIterator, Present
+from shared_vars.keras_steps import routes, step_arguments
+from shared_vars.settings import settings_of
+
+
+def adopt(model: Any, is_compiling: bool = False) -> None:
+    """For a model that is being compiled, or is about to step, under one of our strategies."""
+    if is_compiling:
+        routes.forget(model)
+    first_batch.build_from_any_batch(model)
+    for name in ("make_train_function", "make_test_function", "make_predict_function"):
+        wrap_method(model, name, _make_function)
+    _specialize_functions(model)
+
+
+def adopt_builder(strategy: Any, builder: Any) -> None:
+    """For a Keras object that is making a variable."""
+    if getattr(settings_of(strategy), "sync_batch_norm", None) is False:
+        from shared_vars.keras_steps import batch_norm  # This imports Keras.
+
+        batch_norm.adopt(builder)
+
+
+def _make_function(model: Any, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """XLA cannot compile a function that holds all replicas. It gets each replica's ops instead."""
+    if _strategy_compiles(model):
+        with keras_trainer.without_xla(model):
+            made = make(*args, **kwargs)
+    else:
+        made = make(*args, **kwargs)
+    _specialize_functions(model)
+    return made
+
+
+def _strategy_compiles(model: Any) -> bool:
+    strategy = model.distribute_strategy
+    return settings_of(strategy) is not None and distribute.replica_count(strategy) > 1
+
+
+def _specialize_functions(model: Any) -> None:
+    made = (model.train_function, model.test_function, model.predict_function)
+    for name, fn in zip(("train_step", "test_step", "predict_step"), made):
+        steps = keras_steps.steps_of(fn) if callable(fn) else None
+        for function in (steps.on_batch, steps.on_iterator, steps.on_list) if steps else ():
+            if steps and type(function) is tf.__internal__.function.Function:
+                mix_in(function, _KerasFunction)
+                function._steps, function._step_name = steps, name
+                function._chosen, function._partitioned = step_arguments.ChosenTraces(), {}
+
+
+class _KerasFunction:
+    """For a tf.function that Keras calls on each step.
+
+    An eager call sees the batch's real shapes, so it goes to the partitioner directly. Within a
+    trace, the step gets there through `strategy.run`.
+    """
+
+    _steps: keras_steps.Steps
+    _step_name: str
+    _chosen: step_arguments.ChosenTraces
+    _partitioned: dict[Any, routes.Step]
+
+    @autograph.unconverted
+    @functions.filter_traceback
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        stock = functools.partial(super().__call__, *args, **kwargs)  # type: ignore[misc]
+        if len(args) != 1 or kwargs or self._run_functions_eagerly or not tf.executing_eagerly():
+            return stock()
+        (data,), steps = args, self._steps
+
+        def on_replicas() -> Any:
+            concrete, tensors = self._chosen.lookup(self, self._function_cache, data)
+            return (
+                stock()
+                if concrete is None
+                else concrete._call_flat(tensors, concrete.captured_inputs)
+            )
+
+        if self is steps.on_iterator:
+            return _fetch_and_step(steps, data) if _fetches_outside(self, data) else on_replicas()
+        step = _step_of(self)
+        if step is None:
+            return on_replicas()
+        if self is steps.on_batch:
+            return step.call(data, on_replicas)
+        return _predict(step, list(data), on_replicas)
+
+
+def _step_of(function: Any) -> routes.Step | None:
+    model, name = function._steps.model, function._step_name
+    strategy = model.distribute_strategy
+    if not routes.is_partitioned(strategy, model, name):
+        return None
+    if strategy not in function._partitioned:
+        step = routes.Step(strategy, model, name, getattr(model, name), runs_python=False)
+        function._partitioned[strategy] = step
+    return function._partitioned[strategy]
+
+
+def _fetches_outside(function: Any, iterator: Any) -> bool:
+    """Whether to fetch each batch in Python, where Keras would fetch inside the step's graph.
+
+    Older releases of Keras do that even for one step. At the end of the data, the ops that need no
+    batch would still run, and count a step that never was. Workers compare the shapes of each batch
+    before they choose a trace, and so do replicas whose shares may be padded apart.
+    """
+    model = function._steps.model
+    if not isinstance(iterator, EagerIterator):
+        return False
+    strategy = model.distribute_strategy
+    is_a_cluster = distribute.replica_count(strategy) > len(strategy.extended.worker_devices)
+    compares = is_a_cluster or routes.may_be_padded_apart(strategy, iterator.element_spec)
+    return model.steps_per_execution == 1 or (
+        compares and routes.is_partitioned(strategy, model, function._step_name)
+    )
+
+
+def _fetch_and_step(steps: keras_steps.Steps, iterator: Any) -> Any:
+    step = _step_of(steps.on_batch)
+    if step is not None:
+        # One device's trace would know no more of the rows than the dataset's type says.
+        specs = tf.nest.flatten(iterator.element_spec, expand_composites=True)
+        step.function.leaves_rows_open = any(
+            isinstance(x, tf.TensorSpec) and x.shape[:1].as_list() == [None]
+            for x in specs
+            if x.shape.rank
+        )
+    logs = steps.on_batch(iterator.get_next()) if steps.model.steps_per_execution == 1 else None
+    for _ in range(0 if logs is not None else steps.model.steps_per_execution):
+        batch = iterator.get_next_as_optional()
+        if not batch.has_value():
+            break
+        logs = steps.on_batch(_without_optionals(batch.get_value()))
+    return tf.experimental.Optional.empty(None) if logs is None else Present(logs)
+
+
+def _predict(step: routes.Step, batches: list[Any], on_replicas: Any) -> Any:
+    def join(first: Any) -> Any:
+        others = [step.function(_without_optionals(x)) for x in batches[1:]]
+        return tf.nest.map_structure(_concat, first, *others) if others else first
+
+    return step.call(_without_optionals(batches[0]), on_replicas, join)
+
+
+def _without_optionals(data: Any) -> Any:
+    """Keras takes an Optional in a batch for None."""
+    return tf.nest.map_structure(
+        lambda x: None if isinstance(x, tf.experimental.Optional) else x, data
+    )
+
+
+def _concat(*parts: Any) -> Any:
+    is_sparse = isinstance(parts[0], tf.SparseTensor)
+    return tf.sparse.concat(0, list(parts)) if is_sparse else tf.concat(parts, 0)

@@ -1,0 +1,134 @@
+"""The devices that run a program, and how tensors cross between them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars import collectives
+from shared_vars._tf import distribute, function_calls
+from shared_vars.partition import messages
+from shared_vars.partition.programs.program import Exchange
+
+_SMALL = 4096  # Fewer elements than this are quicker added on one GPU than all-reduced.
+
+
+class Mesh:
+    """A strategy's replicas.
+
+    Attributes:
+        devices: Those of this process.
+        workers: How many processes there are. Each has as many devices.
+        worker: This one's number.
+        copies: For each device, which copy of a mirrored variable is its own.
+    """
+
+    def __init__(self, strategy: Any) -> None:
+        self._extended = strategy.extended
+        self.devices: Sequence[Any] = strategy.extended.worker_devices
+        self.workers: int = distribute.replica_count(strategy) // len(self.devices)
+        self.worker: Any = distribute.worker_index(strategy.extended)
+        self.copies: Sequence[int] = range(len(self.devices))
+        self._tables: dict[int, Any] = {}
+
+    @property
+    def replicas(self) -> int:
+        return self.workers * len(self.devices)
+
+    @functools.cached_property
+    def device_type(self) -> str:
+        return tf.DeviceSpec.from_string(self.devices[0]).device_type
+
+    def all_reduce(self, vector: Any) -> Any:
+        """The sum of one vector of floats from each worker."""
+        return collectives.sum_among_workers(self._extended, vector)
+
+    def exchange(self, exchanges: Sequence[Exchange], parts: Sequence[Sequence[Any]]) -> list[Any]:
+        """For each exchange, given its tensor on each device, the result for each device."""
+        results: dict[int, Any] = {}
+        by_strategy, by_workers = [], []
+        for at, (exchange, own) in enumerate(zip(exchanges, parts)):
+            device = 0 if self.workers > 1 else exchange.device or 0
+            with tf.device(self.devices[device]):
+                if exchange.axis is not None:
+                    results[at] = self.concatenate(own, exchange.axis)
+                elif exchange.kind == "broadcast" and not messages.can_add(own[0]):
+                    results[at] = self.collect(own[0])[0]
+                elif self.workers == 1 and self._leaves_to_strategy(exchange, own[0]):
+                    by_strategy.append(at)
+                else:
+                    results[at] = (
+                        self._on_chief(own[0]) if exchange.kind == "broadcast" else _added(own)
+                    )
+                    by_workers += [at] * (self.workers > 1)
+        results.update(zip(by_workers, self.sum_over_workers([results[at] for at in by_workers])))
+        found = {at: [x] * len(self.devices) for at, x in results.items()}
+        if by_strategy:
+            values = [distribute.per_replica(parts[at]) for at in by_strategy]
+            sums = self._extended.batch_reduce_to("SUM", [(x, x) for x in values])
+            found.update({at: list(x.values) for at, x in zip(by_strategy, sums)})
+        for at, exchange in enumerate(exchanges):
+            for tensor in found[at]:
+                tensor.set_shape(exchange.outputs[0].shape)
+        return [found[at] for at in range(len(exchanges))]
+
+    def _on_chief(self, tensor: Any) -> Any:
+        is_chief = tf.equal(self.worker, 0)
+        return tf.raw_ops.Select(condition=is_chief, x=tensor, y=tf.zeros_like(tensor))
+
+    def _leaves_to_strategy(self, exchange: Exchange, tensor: Any) -> bool:
+        """Whether the strategy's own reduction is asked for, or likely to be quicker."""
+        if distribute.collective_ops(self._extended) is None or not tensor.dtype.is_floating:
+            return False
+        is_large = (tensor.shape.num_elements() or _SMALL) >= _SMALL
+        for_all_gpus = exchange.device is None and self.device_type == "GPU" and is_large
+        return for_all_gpus or distribute.chooses_its_reductions(self._extended)
+
+    def sum_over_workers(self, tensors: Sequence[Any]) -> list[Any]:
+        """Each tensor's sum, in as few all-reduces as its dtype and size allow."""
+        if self.workers == 1:
+            return list(tensors)
+        with tf.device(self.devices[0]):
+            return messages.summed(tensors, self.all_reduce, self.workers)
+
+    def table(self, vector: Any) -> Any:
+        """A line for each worker, with its vector. All have the same length."""
+        line = tf.pad(vector[None], [[self.worker, self.workers - 1 - self.worker], [0, 0]])
+        line.set_shape([self.workers, vector.shape[0]])
+        return self.sum_over_workers([line])[0]
+
+    def eager_table(self, numbers: Sequence[int]) -> Any:
+        """`table` outside a trace, as an array."""
+        if len(numbers) not in self._tables:
+            spec = tf.TensorSpec([len(numbers)], tf.int64)
+            self._tables[len(numbers)] = function_calls.traced_once(self.table, spec)
+        line = tf.constant(numbers, tf.int64)
+        return function_calls.call_flat(self._tables[len(numbers)], [line]).numpy()
+
+    def collect(self, tensor: Any) -> list[Any]:
+        """Each worker's tensor, whatever its shape and dtype. This is slow."""
+        if self.workers == 1:
+            return [tensor]
+        own = messages.as_bytes(tensor)
+        sizes = self.table(tf.reshape(tf.size(own), [1]))[:, 0]
+        before = tf.reduce_sum(sizes[: self.worker])
+        padded = tf.pad(own, [[before, tf.reduce_sum(sizes) - before - tf.size(own)]])
+        pieces = tf.split(self.sum_over_workers([padded])[0], sizes, num=self.workers)
+        return [messages.from_bytes(x, tensor.dtype, tensor.shape.rank) for x in pieces]
+
+    def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
+        """All replicas' tensors, joined in the order of their rows."""
+        return tf.concat([x for part in parts for x in self.collect(part)], axis)
+
+    def from_chief(self, scalar: Any) -> Any:
+        if self.workers == 1:
+            return scalar
+        return self.sum_over_workers([self._on_chief(scalar)])[0]
+
+
+def _added(parts: Sequence[Any]) -> Any:
+    """Booleans come here only as rows among zeros."""
+    return functools.reduce(tf.logical_or, parts) if parts[0].dtype.is_bool else tf.add_n(parts)

@@ -1,0 +1,108 @@
+"""Says how a strategy's recent steps were traced, and what their replicas exchange."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import weakref
+from typing import Any
+
+from shared_vars.reports import Printable, table
+
+_RUNS_KEPT = 32
+_history: weakref.WeakKeyDictionary[Any, collections.deque[TracedRun]] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedExchange:
+    """One tensor that crosses between the replicas.
+
+    Attributes:
+        number: Counts the step's exchanges from 1. Tensors with one number are sent together.
+        kind: "sum", "gather", "sparse gradient" or "broadcast".
+        shape: The whole tensor's, with None for a length that is not known before the step runs.
+        dtype: The name of its dtype.
+        bytes: Its size, if the shape is known.
+        op: The type of the op that needs it, or "update" or "result".
+        line: The line of the user's code that made that op.
+    """
+
+    number: int
+    kind: str
+    shape: tuple[int | None, ...] | None
+    dtype: str
+    bytes: int | None
+    op: str
+    line: str
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedRun:
+    """One step that was traced.
+
+    Attributes:
+        step: The function's name.
+        replicas: The number of replicas in this process.
+        traces: How many traces of the step they use.
+        reason: Why each has a trace of its own, or None if they share.
+        compiled: Whether XLA compiles the shared trace.
+        partitioned: Whether it was traced for one device, and its graph partitioned.
+        exchanges: If so, what the replicas exchange.
+    """
+
+    step: str
+    replicas: int
+    traces: int
+    reason: str | None = None
+    compiled: bool = False
+    partitioned: bool = False
+    exchanges: tuple[TracedExchange, ...] = ()
+
+    @property
+    def shared(self) -> bool:
+        return self.reason is None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TracingReport(Printable):
+    """The latest traced runs, oldest first."""
+
+    runs: tuple[TracedRun, ...]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"runs": [{**dataclasses.asdict(x), "shared": x.shared} for x in self.runs]}
+
+    def __str__(self) -> str:
+        if not self.runs:
+            return "No step has been traced."
+        rows = [(x.step, x.replicas, x.traces, _how(x)) for x in self.runs]
+        tables = [table(("step", "replicas", "traces", "shared"), rows)]
+        for run in {x.step: x for x in self.runs if x.exchanges}.values():
+            lines = [
+                (x.number, x.kind, f"{x.dtype}{_shape(x)}", x.bytes or "?", x.op, x.line)
+                for x in run.exchanges
+            ]
+            header = ("exchange", "kind", "tensor", "bytes", "for", "at")
+            tables.append(f"{run.step}, latest trace:\n{table(header, lines)}")
+        return "\n\n".join(tables)
+
+
+def _how(run: TracedRun) -> str:
+    if run.reason:
+        return f"no: {run.reason}"
+    return "yes" + run.partitioned * ", partitioned" + run.compiled * ", with XLA"
+
+
+def _shape(exchange: TracedExchange) -> str:
+    lengths = (
+        ["..."] if exchange.shape is None else ["?" if x is None else x for x in exchange.shape]
+    )
+    return f"[{', '.join(map(str, lengths))}]"
+
+
+def record(strategy: Any, run: TracedRun) -> None:
+    _history.setdefault(strategy, collections.deque(maxlen=_RUNS_KEPT)).append(run)
+
+
+def report_of(strategy: Any) -> TracingReport:
+    return TracingReport(tuple(_history.get(strategy, ())))
