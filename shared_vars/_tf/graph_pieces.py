@@ -14,6 +14,7 @@ from tensorflow.python.framework import (
     auto_control_deps_utils,
     c_api_util,
     func_graph,
+    function_def_to_graph,
     ops,
 )
 from tensorflow.python.ops import handle_data_util
@@ -51,7 +52,7 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> A
 
 def body_of(op: Any, function: Any) -> Any:
     """The graph of a function that one of `op`'s attributes names."""
-    return _function(op.graph, function.name).graph
+    return _graph_of(_function(op.graph, function.name))
 
 
 def is_compiled_call(op: Any) -> bool:
@@ -64,7 +65,13 @@ def is_compiled_call(op: Any) -> bool:
 
 def called_directly(op: Any) -> Any:
     """If `op`'s type is the name of a function, that function's graph. Else None."""
-    return op.graph._get_function(op.type).graph if op.graph._is_function(op.type) else None
+    return _graph_of(op.graph._get_function(op.type)) if op.graph._is_function(op.type) else None
+
+
+def _graph_of(function: Any) -> Any:
+    if isinstance(function, atomic_function.AtomicFunction):
+        return function.graph
+    return function_def_to_graph.function_def_to_graph(function.definition)  # TF1's Defun.
 
 
 def _function(graph: Any, name: str) -> Any:

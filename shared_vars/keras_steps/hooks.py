@@ -117,7 +117,7 @@ def _fetches_outside(function: Any, iterator: Any) -> bool:
     before they choose a trace, and so do replicas whose shares may be padded apart.
     """
     model = function._steps.model
-    if not isinstance(iterator, EagerIterator):
+    if EagerIterator not in type(iterator).__mro__:
         return False
     strategy = model.distribute_strategy
     is_a_cluster = distribute.replica_count(strategy) > len(strategy.extended.worker_devices)

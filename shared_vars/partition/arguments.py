@@ -39,7 +39,7 @@ class Arguments:
         return _key(self._nest)
 
     @property
-    def types(self) -> Hashable:
+    def types(self) -> tuple[Any, ...]:
         return tuple(
             (
                 type(x),
@@ -72,7 +72,7 @@ class Arguments:
             if role is Role.SHARES:
                 spec = [with_rows(spec, rows) for rows in own or [None] * len(mesh.devices)]
             elif role is Role.DEALT and not batch.repeated:
-                spec = with_rows(spec, own and sum(own))
+                spec = with_rows(spec, None if own is None else sum(own))
             specs.append(spec)
         return specs
 

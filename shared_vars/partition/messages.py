@@ -30,7 +30,7 @@ def summed(tensors: Sequence[Any], all_reduce: Callable[[Any], Any], workers: in
     wide = [at for at, x in enumerate(vectors) if x.dtype == tf.float64]
     if wide and sum(sizes[at] for at in narrow) < _SMALL:
         wide, narrow = wide + narrow, []
-    sums = {}
+    sums: dict[int, Any] = {}
     for group, dtype in ((wide, tf.float64), (narrow, tf.float32)):
         for bucket in _buckets(group, sizes):
             parts = [tf.cast(vectors[at], dtype) for at in bucket]

@@ -99,7 +99,7 @@ class Schedule:
         body, inputs, outputs, piece = _stage(self.program, self._slots[time], self._leaving)
         if piece is None:
             return []
-        devices = [None] if mesh is None else mesh.devices
+        devices: Any = [None] if mesh is None else mesh.devices
         callers = devices if time % len(Phase) == Phase.EVERY else devices[:1]
         pieces = [piece] * len(callers)
         if self.program.options.compiled and _suits_xla(body, inputs, outputs, self.program):

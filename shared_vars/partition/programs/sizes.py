@@ -56,7 +56,8 @@ def times(a: Dim, b: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    return functools.reduce(times, dims, 1)
+    one: Dim = 1
+    return functools.reduce(times, dims, one)
 
 
 def divided(a: Dim, b: Dim) -> Dim:

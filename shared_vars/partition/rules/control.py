@@ -79,7 +79,7 @@ def _cond(node: Node) -> list[Any]:
 
         choice, branches = _agreed(mesh, schedules, given[0]), [*map(branch, range(len(schedules)))]
         chosen = (
-            tf.switch_case(choice, branches) if is_case else tf.cond(choice, *branches, strict=True)
+            tf.switch_case(choice, branches) if is_case else tf.cond(choice, *branches)
         )
         return chosen[1]
 

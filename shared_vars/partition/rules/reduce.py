@@ -129,7 +129,7 @@ def _extreme(node: Node) -> Signature | list[Value]:
     (own,) = node.copy([value.get(value.layout, node.need), node.whole(1)]).outputs
     node.program.on_rows.add(own.op)
     if kind in ("Max", "Min") and own.dtype.is_floating:
-        neutral = float("-inf" if kind == "Max" else "inf")
+        neutral: Any = float("-inf" if kind == "Max" else "inf")
     else:
         neutral = {"Any": False, "All": True, "Prod": 1}.get(kind)
         neutral = (

@@ -113,7 +113,8 @@ def _value_of(node: Node, variable: Value) -> Value:
 
 
 def _dtype_in(variable: Value) -> tf.DType:
-    return graph_pieces.variable_spec(variable.forms[WHOLE]).dtype
+    spec: Any = graph_pieces.variable_spec(variable.forms[WHOLE])
+    return spec.dtype
 
 
 def _copies(resource: Value) -> Copies | None:
