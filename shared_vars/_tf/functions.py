@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -115,10 +114,3 @@ def dtype_and_shape(value: Any) -> tuple[int, tuple[int, ...]] | None:
 
 def is_profiling() -> bool:
     return bool(trace.enabled() if callable(trace.enabled) else trace.enabled)
-
-
-def __getattr__(name: str) -> Any:
-    """Functions that version 0.1.0 pickled look for two names here."""
-    if name not in ("_blank", "_Cache"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("shared_vars.functions.hooks"), name)

@@ -54,7 +54,7 @@ def test_real_models_give_the_same_bits(name):
         np.testing.assert_array_equal(fn(x), expected)
         handles, reads = merged_ops(lambda fn=fn: fn(x))
         assert handles == int(merge != "off")
-        assert merge == "auto" or (reads > 0) == (merge == "all")
+        assert (reads > 0) == (merge != "off")  # Each model has matrix products or convolutions.
 
 
 def test_methods_have_their_own_variables_and_mode():
@@ -317,16 +317,3 @@ def test_a_pickled_function_keeps_its_mode():
     restored = pickle.loads(pickle.dumps(shared_vars.function(Line.plain, merge="all")))
     assert restored(line, x) == 7.0
     assert executed(lambda: restored(line, x))["_ReadVariablesOp"] == 1
-
-
-def test_a_function_that_the_first_release_pickled():
-    pickled = pickle.dumps(shared_vars.function(Line.plain, merge="all"), protocol=2)
-    for today, then in [
-        (b"shared_vars.functions.hooks", b"shared_vars._tf.functions"),
-        (b"shared_vars.functions.merged_call", b"shared_vars.merging.twins"),
-    ]:
-        assert today in pickled
-        pickled = pickled.replace(today, then)
-    restored, line = pickle.loads(pickled), Line()
-    assert restored(line, ONE) == 3.0
-    assert merged_ops(lambda: restored(line, ONE)) == (1, 1)
