@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from shared_vars._tf.protos import FunctionDef, NodeDef
-from shared_vars.rewrite import variables
+from shared_vars.rewrite import placement, variables
 from shared_vars.rewrite.constants import share_constants
 from shared_vars.rewrite.eligibility import Eligibility
 from shared_vars.rewrite.graph_view import Edit, digest
@@ -49,7 +49,7 @@ class Rewrite:
         for members in groups.values():
             if len(members) > 1:
                 name = self.edit.new_name("merged_handles", (v.shared_name for v in members))
-                self.edit.put(variables.handles_node(name, members))
+                placement.put_on_fixed_device(self.edit, variables.handles_node(name, members))
                 for at, variable in enumerate(members):
                     tensors[variable] = self.edit.view.tensor(name, "resources", at)
                     owners[variable] = name

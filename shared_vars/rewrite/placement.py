@@ -13,7 +13,7 @@ from shared_vars._tf import kernels
 from shared_vars._tf.protos import NodeDef
 from shared_vars.rewrite import variables
 from shared_vars.rewrite.call_ops import COMPILED
-from shared_vars.rewrite.graph_view import colocated_with
+from shared_vars.rewrite.graph_view import Edit, colocated_with
 from shared_vars.rewrite.handle_analysis import HandleAnalysis, Scope
 from shared_vars.rewrite.variables import Variable
 
@@ -58,6 +58,24 @@ def device_in(scope: Scope, device: str) -> str:
     return "" if is_default else device
 
 
+def put_on_fixed_device(edit: Edit, handles: NodeDef) -> None:
+    """Adds a node that makes several handles, such that the placer cannot move it.
+
+    The placer never moves a resource argument, or an op whose only output is a resource. An op
+    with several outputs has no such protection, and follows whatever its users are colocated with.
+    Two devices that call one function are enough: the colocation names in it can survive inlining,
+    and then join the two calls. So the node is colocated with a resource placeholder, which cannot
+    move. Nothing needs the placeholder, so it is pruned after placement and never runs.
+    """
+    if handles.device:
+        name = edit.new_name("fixed_device", [handles.name])
+        placeholder = NodeDef(name=name, op="Placeholder", device=handles.device)
+        placeholder.attr["dtype"].type = tf.resource.as_datatype_enum
+        placeholder.attr["_class"].list.s.append(f"loc:@{handles.name}".encode())
+        edit.put(placeholder)  # It goes first: of two constraints that conflict, the earlier holds.
+    edit.put(handles)
+
+
 def places(
     analysis: HandleAnalysis, sources: Mapping[Variable, str], default_type: str
 ) -> dict[Variable, Place]:
@@ -92,7 +110,7 @@ def _colocation_groups(
     the restore function of a TF2 export asks for the CPU, and still the variables go to the GPU.
     """
     top = analysis.top
-    if top.view.is_function:  # Its variables are arguments, which have their devices already.
+    if top.view.is_function:  # Its variables exist already, each on a device that is known.
         yield from (([variable], []) for variable in sources)
         return
     links: dict[Hashable, set[Hashable]] = collections.defaultdict(set)

@@ -72,6 +72,31 @@ def test_training_gives_the_same_bits(trainer, merge):
     assert "already merged" in reasons(report)
 
 
+def test_a_colocation_across_devices_moves_no_variable():
+    with tf.Graph().as_default() as graph:
+        with tf.device("CPU:0"):
+            ids = tf.constant([0], name="ids")
+        with tf.device("CPU:1"):
+            a, b = matrix(2.0), matrix(3.0)
+        with v1.colocate_with(ids):
+            row = tf.raw_ops.ResourceGather(resource=a.handle, indices=ids, dtype=a.dtype)
+        tf.matmul(row, b, name="y")
+    source = finish(graph)
+
+    def handle_devices(graph_def):
+        config = v1.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True)
+        trace, options = v1.RunMetadata(), v1.RunOptions(output_partition_graphs=True)
+        with tf.Graph().as_default(), v1.Session(config=config) as session:
+            tf.import_graph_def(graph_def, name="")
+            session.run("init")
+            assert session.run("y:0", options=options, run_metadata=trace) == 6.0
+        nodes = (node for part in trace.partition_graphs for node in part.node)
+        return {node.op: node.device[-5:] for node in nodes if "VarHandle" in node.op}
+
+    assert handle_devices(source) == {"VarHandleOp": "CPU:1"}
+    assert handle_devices(merge_graph(source, "y:0")[0]) == {"_VarHandlesOp": "CPU:1"}
+
+
 def test_collections_and_the_saver_still_work(trainer, tmp_path):
     meta_graph = type(trainer)()
     meta_graph.CopyFrom(trainer)

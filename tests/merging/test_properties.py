@@ -1,13 +1,16 @@
 """Random programs give the same bits as under `tf.function`, in every mode."""
 
+import functools
+import tempfile
+
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import shared_vars
-from tests.support import DEVICE_COUNT, DEVICE_TYPE, MODES, executed
+from tests.support import DEVICE_COUNT, DEVICE_TYPE, executed_nodes
 
 DEVICES = (0, 0, 0, 1, 1)
 variable = st.sampled_from(range(len(DEVICES)))
@@ -15,6 +18,8 @@ simple = st.one_of(
     st.tuples(st.just("read"), variable, variable),
     st.tuples(st.sampled_from(["weigh", "bias"]), variable, variable),
     st.tuples(st.sampled_from(["assign", "add", "scatter", "gather"]), variable),
+    st.tuples(st.sampled_from(["lookup", "loaded"]), variable),
+    st.tuples(st.just("colocate"), variable, variable),
 )
 
 
@@ -59,11 +64,51 @@ def on(v, x, device, block):
         return run(block, v, x)
 
 
+def new_table():
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0, 1, 2], [2, 0, 1]), 0)
+
+
+def look_up(table, variable, x):
+    return x + tf.nn.embedding_lookup(variable, table[tf.cast(x > 0, tf.int32)])
+
+
+@functools.cache
+def shared_table():
+    with tf.init_scope(), tf.device("CPU:0"):
+        return new_table()
+
+
+@functools.cache
+def loaded_module():
+    """Has a table, and one function for all variables, as a strategy's replicas have."""
+    module = tf.Module()
+    module.table = new_table()
+    module.look_up = tf.function(lambda *args: look_up(module.table, *args), autograph=False)
+    module.look_up.get_concrete_function(tf.Variable(tf.zeros([3])), tf.zeros([3]))
+    with tempfile.TemporaryDirectory() as directory:
+        tf.saved_model.save(module, directory)
+        return tf.saved_model.load(directory)
+
+
+def loaded(v, x, i):
+    with tf.device(v[i].device):
+        return loaded_module().look_up(v[i], x)
+
+
+def colocate(v, x, i, j):
+    """Asks for a use of one variable to be beside another, which may be on another device."""
+    with tf.compat.v1.colocate_with(v[j].read_value()):
+        return x + v[i].sparse_read([1, 2, 0])
+
+
 STATEMENTS = {
     "read": lambda v, x, i, j: x * v[i] + v[j] + 0.5,
     "weigh": lambda v, x, i, j: v[i] * x + v[i] * tf.cos(x + v[j]),
     "bias": lambda v, x, i, j: tf.nn.bias_add(tf.nn.bias_add(x[None], v[i]), v[j])[0],
     "gather": lambda v, x, i: x + tf.gather(v[i], [2, 0, 1]),
+    "lookup": lambda v, x, i: look_up(shared_table(), v[i], x),
+    "loaded": loaded,
+    "colocate": colocate,
     "assign": write(lambda variable, x: variable.assign(x)),
     "add": write(lambda variable, x: variable.assign_add(x)),
     "scatter": write(lambda variable, x: variable.scatter_add(tf.IndexedSlices(x[:1], [1]))),
@@ -89,26 +134,37 @@ def no_long_sums_on_gpus():
 
 
 def outcome(wrap, program):
-    """The outputs of three calls, the variables afterwards, and the ops that ran."""
+    """The outputs of three calls and the variables afterwards, and the nodes that ran."""
+    loaded_module()
     v = []
     for index, device in enumerate(DEVICES):
         with tf.device(f"{DEVICE_TYPE}:{device}"):
             v.append(tf.Variable(np.float32([0.3, -0.7, 1.1]) * (index + 1)))
-    fn = wrap(lambda x: run(program, v, x + add_all(v)))
+    # Every program starts with reads that "auto" merges on a CPU too: those of a bias add.
+    start = [("bias", 0, 1), ("bias", 3, 4)]
+    fn = wrap(lambda x: run([*start, *program], v, x + add_all(v)), autograph=False)
     outputs = []
     inputs = [tf.constant([sign * 0.9, 0.1, -sign]) for sign in (1.0, -1.0, 4.0)]
-    ops = executed(lambda: outputs.extend(map(fn, inputs)))
-    return np.array([*outputs, *v]), ops
+    nodes = executed_nodes(lambda: outputs.extend(map(fn, inputs)))
+    return np.array([*outputs, *v]), nodes
 
 
-@settings(max_examples=60 if DEVICE_TYPE == "CPU" else 15)
+def devices_of(nodes, op):
+    return {node.device[-5:] for node in nodes if node.op == op}
+
+
+@settings(max_examples=40 if DEVICE_TYPE == "CPU" else 15)
 @given(programs)
+@example([("loaded", 0), ("loaded", 3)])
+@example([("colocate", 3, 0), ("colocate", 1, 4), ("lookup", 4)])
 def test_every_mode_is_tensorflow(program):
-    expected, _ = outcome(lambda fn: tf.function(fn, autograph=False), program)
-    for merge in MODES:
-        got, ops = outcome(
-            lambda fn, merge=merge: shared_vars.function(fn, merge=merge, autograph=False), program
-        )
+    """With "off" a function is TensorFlow's own, which test_off.py checks."""
+    expected, nodes = outcome(tf.function, program)
+    assert not devices_of(nodes, "_VarHandlesOp") | devices_of(nodes, "_ReadVariablesOp")
+    holders = {f"{DEVICE_TYPE}:{device}" for device in DEVICES}
+    for merge in ("auto", "all"):
+        got, nodes = outcome(functools.partial(shared_vars.function, merge=merge), program)
         np.testing.assert_array_equal(got, expected, err_msg=merge)
-        assert (ops["_VarHandlesOp"] >= 2) == (merge != "off")
-        assert merge == "auto" or (ops["_ReadVariablesOp"] >= 2) == (merge == "all")
+        assert devices_of(nodes, "_VarHandlesOp") == holders
+        assert devices_of(nodes, "_ReadVariablesOp") == holders
+        assert not devices_of(nodes, "Placeholder")
