@@ -54,7 +54,8 @@ def parse_flags(argv: Sequence[str]) -> argparse.Namespace:
         "--no-verify",
         dest="verify",
         action="store_false",
-        help="do not load and compare the result: for models too large, or with custom ops",
+        help="do not load and compare the result: for a model that is too large, has custom ops, "
+        "or has no signature that can be tried",
     )
     inspect.add_argument("--json", action="store_true", help="print JSON")
     return parser.parse_args(argv[1:])

@@ -23,13 +23,15 @@ def merge(src: str, dst: str, *, mode: Mode, device_type: str, verify: bool) -> 
     source = reading.read(src)
     writing.check_destination(dst, src, source.directory)
     merged, tag_sets = rewriting.merge_model(source.proto, mode, device_type)
-    with writing.staged(merged, source.directory, dst) as staging:
-        checks = verifying.verify(source, staging) if verify else []
+    with writing.staged(merged, source, dst) as copy:
+        checks = verifying.verify(source, copy.directory) if verify else []
 
     for tag_set in tag_sets:
         print(inspecting.summary(tag_set))
     for file in reading.missing_assets(source):
         print(f"The source lists an asset that it does not have: {file}")
+    if copy.left_out:
+        print("Left out:", *(f"  {path}: {why}" for path, why in copy.left_out.items()), sep="\n")
     if not verify:
         print("The result was not loaded or compared with the source (--noverify).")
     for heading, tried in (("Outputs compared with the source's:", True), ("Not tried:", False)):

@@ -50,7 +50,7 @@ def load(path: locating.Path, *, merge: Mode = "auto", **load_options: Any) -> A
         loaded = tf.saved_model.load(os.path.dirname(file), tags, options)
     except Exception as error:
         # Only now is it worth parsing the graph a second time, for an error that names the cause.
-        if reading.read(file).marked:
+        if reading.read(file).has_byte_order_mark:
             raise SavedModelError(
                 f"{file} starts with a byte order mark, which TensorFlow cannot parse. Save it as "
                 "plain UTF-8, or load the copy that `shared-vars merge` writes."

@@ -6,6 +6,7 @@ import codecs
 import dataclasses
 import math
 import os
+import pathlib
 import re
 
 import tensorflow as tf
@@ -34,12 +35,12 @@ class Source:
     Attributes:
         file: The path of its graph.
         proto: What that file holds.
-        marked: Whether the file is text with a byte order mark, which TensorFlow cannot parse.
+        has_byte_order_mark: Whether the file is text with one, which TensorFlow cannot parse.
     """
 
     file: str
     proto: SavedModel
-    marked: bool
+    has_byte_order_mark: bool
 
     @property
     def directory(self) -> str:
@@ -60,14 +61,28 @@ def read(path: locating.Path) -> Source:
     return source
 
 
+def asset_files(source: Source) -> list[pathlib.Path]:
+    """The assets that a model's graphs name, relative to its directory."""
+    names = {x.filename for graph in source.proto.meta_graphs for x in references.assets(graph)}
+    return sorted({pathlib.Path("assets", name) for name in names} - {pathlib.Path("assets")})
+
+
+def variable_files(source: Source) -> list[pathlib.Path]:
+    """The files from which a local model is restored, relative to its directory."""
+    directory = pathlib.Path(source.directory, "variables")
+    if not directory.is_dir() or not any(
+        graph.HasField("saver_def") or graph.HasField("object_graph_def")
+        for graph in source.proto.meta_graphs
+    ):
+        return []
+    names = ["variables.index", *filter(_SHARD.fullmatch, os.listdir(directory))]
+    return [pathlib.Path("variables", name) for name in names]
+
+
 def missing_assets(source: Source) -> list[str]:
     """The asset files that a model lists and lacks. It may well load without them."""
-    files = {
-        os.path.join(source.directory, "assets", asset.filename)
-        for meta_graph in source.proto.meta_graphs
-        for asset in references.assets(meta_graph)
-    }
-    return sorted(file for file in files if not tf.io.gfile.exists(file))
+    files = (os.path.join(source.directory, file) for file in asset_files(source))
+    return [file for file in files if not tf.io.gfile.exists(file)]
 
 
 def too_large(what: str) -> SavedModelError:
@@ -106,7 +121,7 @@ def _parse(file: str) -> Source:
             f"{file} is truncated, or is not a SavedModel: it holds no MetaGraph. "
             "For a bare GraphDef, use shared_vars.merge_graph."
         )
-    return Source(file, proto, marked=encoding is not None)
+    return Source(file, proto, has_byte_order_mark=encoding is not None)
 
 
 def _check_graph(file: str, meta_graph: MetaGraphDef) -> None:

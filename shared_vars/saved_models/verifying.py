@@ -21,8 +21,8 @@ from shared_vars.saved_models.reading import Source
 IDENTICAL, CLOSE = "identical", "equal but for rounding"
 
 _TIMEOUT_MS = 120_000  # A signature may wait for ever on a queue.
-# Ops that must not run on made-up inputs, by the start of their names.
-_OUTSIDE = ("Save", "Write", "MergeV2Checkpoints", "CreateSummary", "Rpc", "DatasetToTFRecord")
+# Name prefixes of the ops that write files or call servers. They must not run on made-up inputs.
+_WRITING_OPS = ("Save", "Write", "MergeV2Checkpoints", "CreateSummary", "Rpc", "DatasetToTFRecord")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _LoadError(Exception):
 def verify(source: Source, merged: str) -> list[Check]:
     """Raises a SavedModelError unless the model in the directory `merged` behaves as `source`.
 
-    One model is in memory at a time.
+    At least one signature must show that it does. One model is in memory at a time.
     """
     checks, failures = [], []
     with _loadable(source) as original:
@@ -66,6 +66,12 @@ def verify(source: Source, merged: str) -> list[Check]:
             f"Cannot check the result, because {source.directory} itself does not load: "
             f"{failures[0]}. If it needs custom ops or more memory, pass --noverify."
         ) from failures[0]
+    if not any(check.tried for check in checks):
+        reasons = "; ".join(f"{check.signature}: {check.outcome}" for check in checks)
+        raise SavedModelError(
+            "Nothing was written, because no signature could be tried "
+            f"({reasons or 'the model has none'}). To write the copy unchecked, pass --noverify."
+        )
     return checks
 
 
@@ -110,10 +116,13 @@ def _explore(
     calls, results, accepted, untried, random = [], [], [], {}, set()
     for name, signature in references.signatures(meta_graph).items():
         fetches = references.tensors(info for _, info in sorted(signature.outputs.items()))
+        if not fetches:
+            untried[name] = "it has no outputs to compare"
+            continue
         nodes = list(reached(graph, fetches, library.get))
         if any(is_unseeded(node) for _, node in nodes):
             random.add(name)
-        if op := next((node.op for _, node in nodes if node.op.startswith(_OUTSIDE)), None):
+        if op := next((node.op for _, node in nodes if node.op.startswith(_WRITING_OPS)), None):
             untried[name] = f"it acts outside the model ({op})"
             continue
         try:
@@ -209,7 +218,7 @@ def _session(directory: str, meta_graph: MetaGraphDef) -> Iterator[Any]:
         try:
             with graph.as_default():
                 v1.saved_model.load(session, list(meta_graph.meta_info_def.tags), directory)
-        except Exception as error:  # As above.
+        except Exception as error:  # TensorFlow's importer raises errors of many types.
             raise _LoadError(one_line(error)) from error
         yield session
 

@@ -8,15 +8,15 @@ import pathlib
 import shutil
 import uuid
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from google.protobuf import message
 
 from shared_vars._tf import saved_model_internals
 from shared_vars._tf.saved_model_internals import SavedModel
-from shared_vars.saved_models import locating, reading
+from shared_vars.saved_models import contents, locating, reading
 from shared_vars.saved_models.errors import SavedModelError, one_line
-
-_FINGERPRINT = "fingerprint.pb"
+from shared_vars.saved_models.permissions import Permissions
 
 
 def check_destination(destination: str, *sources: str) -> None:
@@ -32,25 +32,35 @@ def check_destination(destination: str, *sources: str) -> None:
             )
 
 
-@contextlib.contextmanager
-def staged(model: SavedModel, source: str, destination: str) -> Iterator[str]:
-    """Writes `model` and the other files of `source` to a hidden directory, and yields its path.
+class Staged(NamedTuple):
+    """A copy that does not have its name yet, and the source's paths that it lacks, with why."""
 
-    That directory becomes `destination` if the block succeeds, and is removed otherwise.
+    directory: str
+    left_out: dict[pathlib.Path, str]
+
+
+@contextlib.contextmanager
+def staged(model: SavedModel, source: reading.Source, destination: str) -> Iterator[Staged]:
+    """Writes `model` and the other files of `source` inside a hidden, private directory.
+
+    The copy moves to `destination` if the block succeeds, and is removed otherwise.
     """
     graph = _serialized(model)
     target = pathlib.Path(os.path.realpath(destination))
     nearest = next(parent for parent in target.parents if parent.exists())
     # A server that watches the parent for numbered versions ignores this name.
     staging = nearest / f".shared-vars-partial-{uuid.uuid4().hex[:12]}"
+    copy = staging / "model"
     try:
         with _explained(destination):
-            _write(graph, pathlib.Path(source), staging)
-        yield str(staging)
+            found = contents.of(source)
+            staging.mkdir(0o700)
+            _write(graph, source, found.copied, copy, Permissions(staging, target))
+        yield Staged(str(copy), found.left_out)
         check_destination(destination)
         with _explained(destination):
             target.parent.mkdir(parents=True, exist_ok=True)
-            staging.rename(target)
+            copy.rename(target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -76,32 +86,31 @@ def _serialized(model: SavedModel) -> bytes:
     return graph
 
 
-def _write(graph: bytes, source: pathlib.Path, staging: pathlib.Path) -> None:
-    replaced = {source / name for name in (*locating.GRAPH_FILES, _FINGERPRINT)}
-    paths = [path for path in _contents(source, frozenset()) if path not in replaced]
-    staging.mkdir()
+def _write(
+    graph: bytes,
+    source: reading.Source,
+    paths: list[pathlib.Path],
+    copy: pathlib.Path,
+    permissions: Permissions,
+) -> None:
+    top = pathlib.Path(source.directory)
+
+    def new_file(name: str | pathlib.Path, like: pathlib.Path) -> pathlib.Path:
+        (copy / name).touch(permissions.mode_for(like), exist_ok=False)
+        return copy / name
+
+    copy.mkdir(permissions.mode_for(top))
     for path in paths:
-        # Neither takes the source's permissions, which may be read-only.
-        if path.is_dir():
-            (staging / path.relative_to(source)).mkdir()
+        if (top / path).is_dir():
+            (copy / path).mkdir(permissions.mode_for(top / path))
         else:
-            shutil.copyfile(path, staging / path.relative_to(source))
-    (staging / locating.BINARY).write_bytes(graph)
-    if (source / _FINGERPRINT).exists():
-        (staging / _FINGERPRINT).write_bytes(saved_model_internals.fingerprint(str(staging)))
-    for path in (*_contents(staging, frozenset()), staging):
+            shutil.copyfile(top / path, new_file(path, top / path))
+    new_file(locating.BINARY, pathlib.Path(source.file)).write_bytes(graph)
+    if (top / contents.FINGERPRINT).is_file():
+        fingerprint = saved_model_internals.fingerprint(str(copy))
+        new_file(contents.FINGERPRINT, top / contents.FINGERPRINT).write_bytes(fingerprint)
+    for path in (*copy.rglob("*"), copy):
         _flush(path)
-
-
-def _contents(directory: pathlib.Path, above: frozenset[pathlib.Path]) -> Iterator[pathlib.Path]:
-    """All that is under a directory, parents first. Links are followed, so a copy stands alone."""
-    real = directory.resolve()
-    if real in above:
-        raise OSError(f"the link {directory} leads to a directory that holds it")
-    for path in sorted(directory.iterdir()):
-        yield path
-        if path.is_dir():
-            yield from _contents(path, above | {real})
 
 
 def _flush(path: pathlib.Path) -> None:

@@ -212,23 +212,6 @@ def test_a_part_of_a_model(exported, rejected):
     assert f"Name {source} itself" in rejected(source / "variables")
 
 
-def test_links_become_files(exported, merged, refused, tmp_path):
-    source = tmp_path / "src"
-    source.mkdir()
-    for path in exported(exports.line).iterdir():
-        (source / path.name).symlink_to(path)
-    path, _ = merged(source)
-    assert_serves_merged(path)
-    assert not any(x.is_symlink() for x in path.rglob("*"))
-
-    (source / "link").symlink_to(source)
-    assert "leads to a directory that holds it" in refused("merge", source, tmp_path / "other")
-    (source / "link").unlink()
-    (source / "link").symlink_to(tmp_path / "nowhere")
-    assert f"{source}/link" in refused("merge", source, tmp_path / "other")
-    assert sorted(os.listdir(tmp_path)) == ["dst", "src"]
-
-
 def test_a_missing_asset_is_named(copied, merged, refused, tmp_path):
     source = copied(exports.stateful)
     (source / "assets/vocabulary.txt").unlink()

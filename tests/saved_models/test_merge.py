@@ -176,10 +176,12 @@ def test_nothing_to_merge_is_said_plainly(exported, merged, export, words):
     assert "TFLite" not in out
 
 
-def test_a_model_without_signatures_is_copied(merged, tmp_path):
-    path, out = merged(exports.tf1_graph(tmp_path / "src", lambda x, w, b: {}))
+def test_a_model_without_signatures_is_copied_only_unchecked(merged, refused, tmp_path):
+    source = exports.tf1_graph(tmp_path / "src", lambda x, w, b: {})
+    assert "could be tried (the model has none)" in refused("merge", source, tmp_path / "dst")
+    path, out = merged(source, "--noverify")
     assert "no signatures" in out
-    assert proto(path) == proto(tmp_path / "src")
+    assert proto(path) == proto(source)
 
 
 @pytest.mark.parametrize("mode", ["auto", "all"])

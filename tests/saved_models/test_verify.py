@@ -112,6 +112,22 @@ def test_signatures_that_cannot_be_tried_are_named(merged, tmp_path, monkeypatch
     assert sorted(os.listdir(tmp_path)) == ["dst", "src"]
 
 
+def test_nothing_is_written_if_no_signature_can_be_tried(merged, refused, tmp_path):
+    def build(x, w, b):
+        return {
+            "random": exports.signature({}, tf.random.normal([8]) * w + b),
+            "silent": v1.saved_model.build_signature_def(),
+        }
+
+    source = exports.tf1_graph(tmp_path / "src", build)
+    line = refused("merge", source, tmp_path / "new/dst")
+    assert "random: the source's own outputs change from run to run" in line
+    assert "silent: it has no outputs" in line
+    assert "--noverify" in line
+    assert os.listdir(tmp_path) == ["src"]
+    assert stored_ops(merged(source, "--noverify")[0])["_VarHandlesOp"] == 1
+
+
 def with_custom_op(source):
     model = proto(source)
     for node in model.meta_graphs[0].graph_def.node:
