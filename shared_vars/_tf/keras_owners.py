@@ -1,9 +1,11 @@
-"""Tells which Keras 3 objects are at work, without importing Keras."""
+"""Tells which Keras objects are being made, built or run, without importing Keras."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -32,13 +34,58 @@ def building() -> list[Any]:
 
 def compiling() -> Any:
     """The model whose `compile` is running, or None. It makes a metric named "loss" there."""
+    code = inspect.unwrap(sys.modules["keras"].Model.compile).__code__
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        module = frame.f_globals.get("__name__")
-        if frame.f_code.co_name == "compile" and module == "keras.src.trainers.trainer":
+        if frame.f_code is code:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
+
+
+@contextlib.contextmanager
+def on_new_layer(callback: Callable[[Any], None]) -> Iterator[None]:
+    """Shows `callback` each Keras 3 layer that this thread constructs in the block.
+
+    Keras has no hook for this. But each layer's constructor asks whether the thread's stack of
+    RematScopes is empty, so for the length of the block that stack is a list that sees who asks.
+    """
+    if not is_imported():
+        yield
+        return
+    state = sys.modules["keras.src.backend.common.global_state"]
+    layer_class = sys.modules["keras"].Layer
+
+    class Stack(list[Any]):
+        def __bool__(self) -> bool:
+            asker = sys._getframe(2)
+            if asker.f_code.co_name == "__init__":
+                made = asker.f_locals["self"]
+                if isinstance(made, layer_class):
+                    callback(made)
+            return len(self) > 0
+
+    usual = state.get_global_attribute("remat_scope_stack")
+    state.set_global_attribute("remat_scope_stack", Stack(usual or ()))
+    try:
+        yield
+    finally:
+        state.set_global_attribute("remat_scope_stack", usual)
+
+
+def is_tf_keras_layer(value: Any) -> bool:
+    tf_keras = sys.modules.get("tf_keras")
+    return tf_keras is not None and isinstance(value, tf_keras.layers.Layer)
+
+
+def layers_in(layer: Any) -> list[Any]:
+    """A layer of Keras 3 or tf_keras, and those that it holds at any depth."""
+    return list(layer._flatten_layers())
+
+
+def has_yet_to_build(layer: Any) -> bool:
+    """Whether it is a layer, of Keras 3 or tf_keras, with a `build` of its own that has not run."""
+    return not getattr(layer, "built", True) and not hasattr(layer.build, "_is_default")
 
 
 def step_of(fn: Any) -> tuple[Any, str] | None:

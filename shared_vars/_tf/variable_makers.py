@@ -1,10 +1,13 @@
-"""Reads from a stack frame of TensorFlow, Keras or Sonnet what it is making a variable for."""
+"""Reads from TensorFlow, Keras and Sonnet what they are making a variable for, and how."""
 
 from __future__ import annotations
 
 import sys
 from types import FrameType
 from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.variable_scope import _LazyEvalTensor
 
 # The functions that make an optimizer's slot or a moving average, in all four libraries.
 _SLOT_MAKERS = frozenset(
@@ -27,13 +30,19 @@ def keras_variable(frame: FrameType) -> Any:
 
 
 def deferred_variable(frame: FrameType) -> Any:
-    """The same, if Keras put off making it until a symbolic call had returned."""
+    """As `keras_variable`, but only if Keras put off making it until after a symbolic call."""
     return keras_variable(frame) if frame.f_code.co_name == "_deferred_initialize" else None
 
 
 def sublayers(layer: Any) -> list[Any]:
     """The layers that a Keras 3 layer holds directly."""
     return getattr(layer, "__dict__", {}).get("_layers", [])
+
+
+def deferred_variables() -> list[Any]:
+    """The Keras 3 variables that wait for this thread's symbolic call to return."""
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    return list(state.get_global_attribute("uninitialized_variables") or ()) if state else []
 
 
 def fail_deferred_variables(error: Exception) -> None:
@@ -45,10 +54,10 @@ def fail_deferred_variables(error: Exception) -> None:
     def initializer(*args: Any, **kwargs: Any) -> None:
         raise error
 
-    state = sys.modules["keras.src.backend.common.global_state"]
-    for variable in state.get_global_attribute("uninitialized_variables") or ():
+    for variable in deferred_variables():
         if variable._value is None:
             variable._initializer = initializer
+    state = sys.modules["keras.src.backend.common.global_state"]
     state.set_global_attribute("uninitialized_variables", [])
 
 
@@ -59,3 +68,16 @@ def slot_subject(frame: FrameType) -> str | None:
         return None
     subject = frame.f_locals.get(code.co_varnames[code.co_varnames[0] == "self"])
     return getattr(getattr(subject, "_value", subject), "_unique_id", None)
+
+
+def active_creators() -> list[Any]:
+    """The creators that a `tf.Variable` made now would pass through."""
+    return [creator for _, creator in tf.compat.v1.get_default_graph()._variable_creator_stack]
+
+
+def regularized_variable(loss: Any) -> Any:
+    """The variable for which `get_variable` made a regularization loss. None for other values."""
+    if not isinstance(loss, _LazyEvalTensor):
+        return None
+    function = loss._thunk
+    return function.__closure__[function.__code__.co_freevars.index("v")].cell_contents

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, Protocol
 
 from shared_vars._tf import variable_makers
 from shared_vars.sharing import names, owners, sites
-from shared_vars.sharing.index import Index
+from shared_vars.sharing.index import Index, Record
 from shared_vars.sharing.matching import Claims
 from shared_vars.sharing.mismatch import VariableMismatchError
 from shared_vars.sharing.requests import Request
 
 Creator = Callable[..., Any]
+# Is shown each variable that a creator returns, with its owners.
+Observer = Callable[[Record, Sequence[owners.Owner]], None]
 
 
 class Storage(Protocol):
@@ -22,7 +24,7 @@ class Storage(Protocol):
 
     def index(self) -> Index: ...
 
-    def put(self, name: str | None, request: Request, variable: Any) -> None: ...
+    def put(self, name: str | None, request: Request, variable: Any) -> Record: ...
 
 
 def checked_device_id(device_id: Any) -> int:
@@ -33,7 +35,7 @@ def checked_device_id(device_id: Any) -> int:
     return operator.index(device_id)
 
 
-def storing(storage: Storage) -> Creator:
+def storing(storage: Storage, observe: Observer | None = None) -> Creator:
     """The first device's creator."""
     opener = sites.current_site()
     state = threading.local()
@@ -47,13 +49,18 @@ def storing(storage: Storage) -> Creator:
             variable = next_creator(**arguments)
         finally:
             state.creating = False
-        storage.put(arguments.get("name"), Request.capture(arguments, opener), variable)
+        request, its_owners = Request.capture(arguments, opener)
+        record = storage.put(arguments.get("name"), request, variable)
+        if observe:
+            observe(record, its_owners)
         return variable
 
     return create
 
 
-def reusing(storage: Storage, device_id: int, progress: dict[int, Claims]) -> Creator:
+def reusing(
+    storage: Storage, device_id: int, progress: dict[int, Claims], observe: Observer | None = None
+) -> Creator:
     """Another device's creator. `progress` holds what each device has taken so far."""
     opener = sites.current_site()
 
@@ -62,14 +69,24 @@ def reusing(storage: Storage, device_id: int, progress: dict[int, Claims]) -> Cr
         index = storage.index()
         if device_id not in progress or progress[device_id].index is not index:
             progress[device_id] = Claims(index, device_id)
+        request, its_owners = Request.capture(arguments, opener)
         try:
-            return progress[device_id].claim(Request.capture(arguments, opener))
+            record = progress[device_id].claim(request)
         except VariableMismatchError as error:
             if owners.deferred_variable(sites.stack()) is not None:
                 variable_makers.fail_deferred_variables(error)
             raise
+        if observe:
+            observe(record, its_owners)
+        return record.variable
 
+    vars(reuse)["reuses_variables"] = True
     return reuse
+
+
+def is_reusing(creator: Creator) -> bool:
+    """Whether `reusing` made it."""
+    return hasattr(creator, "reuses_variables")
 
 
 class OwnStorage:
@@ -81,10 +98,10 @@ class OwnStorage:
     def index(self) -> Index:
         return self._index
 
-    def put(self, name: str | None, request: Request, variable: Any) -> None:
+    def put(self, name: str | None, request: Request, variable: Any) -> Record:
         index = self._index
         with index.lock:
-            index.add(request, variable)
+            return index.add(request, variable)
 
     def clear(self) -> None:
         self._index = Index()
@@ -105,15 +122,15 @@ class DictStorage:
 
     def index(self) -> Index:
         first = next(iter(self._store.values()), None)
-        return first.store_index if isinstance(first, _Variables) else self._adopt()
+        return first.store_index if isinstance(first, _Variables) else self._index_existing()
 
-    def put(self, name: str | None, request: Request, variable: Any) -> None:
+    def put(self, name: str | None, request: Request, variable: Any) -> Record:
         index = self.index()
         with index.lock:
-            index.add(request, variable)
             self._list(names.canonicalize_name(name), index).append(variable)
+            return index.add(request, variable)
 
-    def _adopt(self) -> Index:
+    def _index_existing(self) -> Index:
         """An index of whatever other code has put in the dict."""
         entries = list(self._store.items())
         for name, variables in entries:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import threading
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ class Record:
     variable: Any
     traits: Traits
     shared_with: dict[int, str] = dataclasses.field(default_factory=dict)  # Device: evidence.
+    adaptable_owners: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
 
 
 class SiteTree:
@@ -112,13 +114,14 @@ class Index:
         self._list_lengths: dict[Hashable, set[int | None]] = collections.defaultdict(set)
         self._fallbacks_indexed = 0
 
-    def add(self, request: Request, variable: Any) -> None:
+    def add(self, request: Request, variable: Any) -> Record:
         record = Record(len(self.records), request, variable, traits_of(variable))
         self.records.append(record)
         self._families[names.without_counters(request.path)].add(record, request.path)
         for count, place in enumerate(request.places, 1):
             self._by_place[_place_key(request, count)].add(record)
             self._list_lengths[place.holder, place.name].add(place.length)
+        return record
 
     def live_records(self) -> list[Record]:
         return [record for record in self.records if record.variable is not None]

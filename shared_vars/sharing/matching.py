@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shared_vars.sharing import mismatch, names, sites
 from shared_vars.sharing.index import Family, Index, Record, SiteTree, Words, words_of
@@ -41,8 +41,8 @@ class Claims:
         self._taken_against_site: dict[Family, SiteTree] = {}
         self._taken_against_path: set[Family] = set()
 
-    def claim(self, request: Request) -> Any:
-        """The variable that `request` means, or a VariableMismatchError."""
+    def claim(self, request: Request) -> Record:
+        """The record of the variable that `request` means, or a VariableMismatchError."""
         with self.index.lock:
             refuse = self._refusal(request)
             family, path = self._family(request)
@@ -62,7 +62,7 @@ class Claims:
             if record.order >= self._newest.get(family, record).order:
                 self._newest[family] = record
             record.shared_with[self._device_id] = match.evidence
-            return record.variable
+            return record
 
     def confirm(self) -> None:
         """Raises if a doubtful match left unclaimed a variable that it could have meant."""

@@ -30,8 +30,14 @@ class Request:
     source: str = "not recorded"
 
     @classmethod
-    def capture(cls, arguments: Mapping[str, Any], opener: sites.Site) -> Request:
-        """Reads a creator's arguments, the name scope and the stack. Runs no initializer."""
+    def capture(
+        cls, arguments: Mapping[str, Any], opener: sites.Site
+    ) -> tuple[Request, list[owners.Owner]]:
+        """Reads a creator's arguments, the name scope and the stack. Runs no initializer.
+
+        Returns:
+            The request, and the variable's owners, innermost first.
+        """
         site = sites.current_site()
         frames, opening_frame = sites.frames_inside(site, opener)
         its_owners = owners.on_stack(frames)
@@ -41,7 +47,7 @@ class Request:
         lone_owner = len(its_owners) == 1 and path.count("/") > plain_path.count("/")
         if arguments.get("shape") is None:
             arguments = {**arguments, "shape": owners.keras_shape(frames)}
-        return cls(
+        request = cls(
             path,
             _requested(arguments),
             full_path,
@@ -53,6 +59,7 @@ class Request:
             sites.inside(site, opener),
             sites.describe(site),
         )
+        return request, its_owners
 
 
 def _paths(

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, MutableMapping
+import weakref
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import autograph
-from shared_vars.sharing import creator
+from shared_vars.sharing import adapted_layers, creator, hooks, late_builds
+from shared_vars.sharing.index import Record
 from shared_vars.sharing.matching import Claims
+from shared_vars.sharing.owners import Owner
 from shared_vars.sharing.report import SharingReport
 
 
@@ -33,6 +36,7 @@ class VariableStore:
         self._changed = threading.Condition()
         self._builders: list[int] = []  # The threads now inside scope(0).
         self._built = False
+        self._unbuilt_in_first: weakref.WeakSet[Any] = weakref.WeakSet()
         self._failure: BaseException | None = None
 
     def __len__(self) -> int:
@@ -45,7 +49,8 @@ class VariableStore:
         """A context in which device 0 creates variables and every other device reuses them.
 
         A device that enters again carries on where it left off. Any device but the first waits
-        until the first has left its scope, and raises the first's error if it failed.
+        until the first has left its scope, and raises the first's error if it failed. A Keras
+        layer that such a device makes here cannot make variables outside this context.
 
         Args:
             device_id: The tower's number, from 0.
@@ -78,8 +83,10 @@ class VariableStore:
             self._builders.append(threading.get_ident())
             self._failure = None
         try:
-            with tf.variable_creator_scope(creator.storing(self._storage)):
+            layers = late_builds.NewLayers()
+            with tf.variable_creator_scope(_tower_creator(self._storage, 0, {}, layers)):
                 yield
+            self._unbuilt_in_first.update(layers.unbuilt())
         except BaseException as error:
             # After a retry, the others must not get the variables of the attempt that failed.
             for record in records[before:]:
@@ -107,8 +114,12 @@ class VariableStore:
                 )
             if self._failure is not None:
                 raise self._failure
-        with tf.variable_creator_scope(creator.reusing(self._storage, device_id, self._progress)):
+        layers = late_builds.NewLayers()
+        reuse = _tower_creator(self._storage, device_id, self._progress, layers)
+        with layers.collecting(), tf.variable_creator_scope(reuse):
             yield
+        # A layer that the first tower holds too is one object, and shared wherever it builds.
+        late_builds.forbid(layers.unbuilt(), but=self._unbuilt_in_first)
 
     def _first_is_done(self) -> bool:
         return not self._builders and (self._built or bool(self._storage.index().records))
@@ -142,5 +153,25 @@ def make_fn(
         storage = creator.DictStorage(store)
     else:
         raise TypeError(f"store must be a dict or a VariableStore, not {type(store).__name__}.")
-    device_id = creator.checked_device_id(device_id)
-    return creator.reusing(storage, device_id, {}) if device_id else creator.storing(storage)
+    return _tower_creator(storage, creator.checked_device_id(device_id), {})
+
+
+def _tower_creator(
+    storage: creator.Storage,
+    device_id: int,
+    progress: dict[int, Claims],
+    layers: late_builds.NewLayers | None = None,
+) -> creator.Creator:
+    """Shares variables, and keeps in step what Keras and TF1 derive from them in each tower."""
+
+    def observe(record: Record, owners: Sequence[Owner]) -> None:
+        if owners:
+            adapted_layers.link(owners[0].value, record)
+        if layers is not None:
+            layers.note_owners(owners)
+        if device_id:
+            hooks.treat_as_reused(record.variable)
+
+    if device_id:
+        return creator.reusing(storage, device_id, progress, observe)
+    return creator.storing(storage, observe)
