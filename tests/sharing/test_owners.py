@@ -165,9 +165,10 @@ def moving_average(variables):
     return average.average(variables[-1])
 
 
-@pytest.mark.parametrize(
-    "last_slot", [tf_keras_slot, legacy_slot, keras_slot, sonnet_slot, moving_average]
-)
+SLOTS = [tf_keras_slot, legacy_slot, keras_slot, sonnet_slot, moving_average]
+
+
+@pytest.mark.parametrize("last_slot", SLOTS)
 def test_a_slot_follows_its_variable(last_slot):
     first, second = towers(lambda d: last_slot([Module(name).w for name in ("a", "b")][d:]))
     assert first is second
