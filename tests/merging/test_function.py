@@ -54,7 +54,7 @@ def test_real_models_give_the_same_bits(name):
         np.testing.assert_array_equal(fn(x), expected)
         handles, reads = merged_ops(lambda fn=fn: fn(x))
         assert handles == int(merge != "off")
-        assert (reads > 0) == (merge != "off")  # Each model has matrix products or convolutions.
+        assert (reads > 0) == (merge != "off")  # Even on a CPU, as each has matrix products.
 
 
 def test_methods_have_their_own_variables_and_mode():

@@ -1,4 +1,4 @@
-"""Random programs give the same bits as under `tf.function`, in every mode."""
+"""Random programs give the same bits as under `tf.function`, and merge on each device."""
 
 import functools
 import tempfile
@@ -133,37 +133,52 @@ def no_long_sums_on_gpus():
     tf.config.optimizer.set_experimental_options({"arithmetic_optimization": None})
 
 
-def outcome(wrap, program):
-    """The outputs of three calls and the variables afterwards, and the nodes that ran."""
+INITIAL = [np.float32([0.3, -0.7, 1.1]) * (index + 1) for index in range(len(DEVICES))]
+# Every program starts with reads that "auto" merges on a CPU too: those of a bias add.
+START = [("bias", 0, 1), ("bias", 3, 4)]
+
+
+def traced(program):
+    """A program's concrete function, and its variables."""
     loaded_module()
     v = []
-    for index, device in enumerate(DEVICES):
+    for value, device in zip(INITIAL, DEVICES):
         with tf.device(f"{DEVICE_TYPE}:{device}"):
-            v.append(tf.Variable(np.float32([0.3, -0.7, 1.1]) * (index + 1)))
-    # Every program starts with reads that "auto" merges on a CPU too: those of a bias add.
-    start = [("bias", 0, 1), ("bias", 3, 4)]
-    fn = wrap(lambda x: run([*start, *program], v, x + add_all(v)), autograph=False)
-    outputs = []
+            v.append(tf.Variable(value))
+    fn = tf.function(lambda x: run([*START, *program], v, x + add_all(v)), autograph=False)
+    return fn.get_concrete_function(tf.TensorSpec([3])), v
+
+
+def outcome(fn, v):
+    """The outputs of three calls and the variables afterwards, and the nodes that ran."""
     inputs = [tf.constant([sign * 0.9, 0.1, -sign]) for sign in (1.0, -1.0, 4.0)]
-    nodes = executed_nodes(lambda: outputs.extend(map(fn, inputs)))
-    return np.array([*outputs, *v]), nodes
+
+    def calls():
+        for variable, value in zip(v, INITIAL):
+            variable.assign(value)
+        return [fn(x) for x in inputs]
+
+    # The second round is compared, because a variable's first sparse use changes how it is read.
+    nodes = executed_nodes(calls)
+    return np.array([*calls(), *v]), nodes
 
 
 def devices_of(nodes, op):
     return {node.device[-5:] for node in nodes if node.op == op}
 
 
-@settings(max_examples=40 if DEVICE_TYPE == "CPU" else 15)
+@settings(max_examples=60 if DEVICE_TYPE == "CPU" else 15)
 @given(programs)
 @example([("loaded", 0), ("loaded", 3)])
 @example([("colocate", 3, 0), ("colocate", 1, 4), ("lookup", 4)])
 def test_every_mode_is_tensorflow(program):
     """With "off" a function is TensorFlow's own, which test_off.py checks."""
-    expected, nodes = outcome(tf.function, program)
+    concrete, v = traced(program)
+    expected, nodes = outcome(concrete, v)
     assert not devices_of(nodes, "_VarHandlesOp") | devices_of(nodes, "_ReadVariablesOp")
     holders = {f"{DEVICE_TYPE}:{device}" for device in DEVICES}
     for merge in ("auto", "all"):
-        got, nodes = outcome(functools.partial(shared_vars.function, merge=merge), program)
+        got, nodes = outcome(shared_vars.function(concrete, merge=merge), v)
         np.testing.assert_array_equal(got, expected, err_msg=merge)
         assert devices_of(nodes, "_VarHandlesOp") == holders
         assert devices_of(nodes, "_ReadVariablesOp") == holders

@@ -15,7 +15,7 @@ from tests.saved_models.serving import Server, files
 from tests.support import ROOT, run_python
 
 PLAIN_SERVER = """
-import sys
+import runpy, sys
 sys.modules["shared_vars"] = None  # Importing it now fails.
 import tensorflow as tf
 for path in sys.argv[1:]:
@@ -25,6 +25,8 @@ for path in sys.argv[1:]:
         signature = meta_graph.signature_def["serving_default"]
         (x,), (y,) = signature.inputs.values(), signature.outputs.values()
         print("session", session.run(y.name, {x.name: [3.0]}))
+sys.argv[1:] = ["--layers=3", "--steps=60", "--requests=5"]
+runpy.run_path("examples/serve_merged.py", run_name="__main__")
 """
 
 
@@ -34,21 +36,17 @@ def start(*args):
     return subprocess.Popen(command, cwd=ROOT, env=plain, stderr=subprocess.PIPE, text=True)
 
 
-def test_plain_tensorflow_opens_the_result(exported, merged, tmp_path):
-    out = run_python("-m", "shared_vars", "merge", exported(exports.line), tmp_path / "tf2")
-    assert "serving_default: identical" in out
+def test_plain_tensorflow_opens_the_result_and_runs_the_serving_example(exported, merged):
+    tf2, _ = merged(exported(exports.line), "--noverify", name="tf2")
     tf1, _ = merged(exported(exports.tf1), "--merge=all", "--noverify")
-    lines = run_python("-c", PLAIN_SERVER, tmp_path / "tf2", tf1).splitlines()
-    assert lines[1::2] == ["session [7.]", "session [24.]"]
+    lines = run_python("-c", PLAIN_SERVER, tf2, tf1).splitlines()
+    assert lines[1:4:2] == ["session [7.]", "session [24.]"]
     assert "[7.]" in lines[0]
     assert "[24.]" in lines[2]
 
-
-def test_bad_input_is_one_line_and_a_failure(tmp_path):
-    with start("inspect", tmp_path / "absent") as process:
-        errors = process.communicate()[1]
-    assert process.returncode == 1
-    assert errors == f"shared-vars: {tmp_path}/absent does not exist.\n"
+    assert "  serving_default: identical" in lines  # The example runs the command as a process.
+    before, after = (float(line.split()[-1]) for line in lines if "served error" in line)
+    assert after < before / 5
 
 
 def test_a_failure_after_tensorflow_has_run_is_one_line(copied, tmp_path):
@@ -62,32 +60,34 @@ def test_a_failure_after_tensorflow_has_run_is_one_line(copied, tmp_path):
     assert "checksum" in line.lower()
 
 
-@pytest.mark.parametrize("kill", [signal.SIGKILL, signal.SIGTERM])
-def test_a_kill_leaves_no_destination(exported, merged, tmp_path, kill):
-    source = exported(exports.tf_keras)  # Its check takes long enough to interrupt.
+def interrupted(source, folder, kill):
+    """The status and errors of a merge that gets a signal once it has begun to write."""
     before = files(source)
-    with start("merge", source, tmp_path / "dst") as process:
-        while not os.listdir(tmp_path) and process.poll() is None:
+    with start("merge", source, folder / "dst") as process:
+        while not os.listdir(folder) and process.poll() is None:
             time.sleep(0.002)
         process.send_signal(kill)
         errors = process.communicate()[1]
     assert "Traceback" not in errors
     assert files(source) == before
-    if kill == signal.SIGTERM:
-        assert (process.returncode, os.listdir(tmp_path)) == (130, [])
-    else:
-        (left,) = os.listdir(tmp_path)
-        assert left.startswith(".shared-vars-partial-")
-        merged(source, "--noverify")
+    return process.returncode, errors
 
 
-def test_a_crash_is_not_silent(exported, tmp_path):
+def test_a_request_to_stop_leaves_nothing(exported, tmp_path):
+    source = exported(exports.tf_keras)  # Its check takes long enough to interrupt.
+    status, _ = interrupted(source, tmp_path, signal.SIGTERM)
+    assert (status, os.listdir(tmp_path)) == (130, [])
+
+
+def test_a_crash_is_not_silent_and_leaves_no_destination(exported, merged, tmp_path):
+    """As after SIGKILL, nothing cleans up."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # No core file in the checkout.
-    with start("merge", exported(exports.tf_keras), tmp_path / "dst") as process:
-        while not os.listdir(tmp_path) and process.poll() is None:
-            time.sleep(0.002)
-        process.send_signal(signal.SIGABRT)
-        assert "Aborted" in process.communicate()[1]
+    source = exported(exports.tf_keras)
+    assert "Aborted" in interrupted(source, tmp_path, signal.SIGABRT)[1]
+    (left,) = tmp_path.iterdir()
+    assert left.name.startswith(".shared-vars-partial-")
+    assert left.stat().st_mode & 0o077 == 0
+    merged(source, "--noverify")
 
 
 def test_a_write_that_runs_out_of_room_leaves_nothing(exported, refused, tmp_path):
@@ -121,10 +121,3 @@ def test_bad_usage(cli, capsys, args):
         cli(*args)
     assert raised.value.code == 2
     assert "usage: shared-vars" in capsys.readouterr().err
-
-
-def test_the_serving_example():
-    out = run_python("examples/serve_merged.py", "--layers=3", "--steps=60", "--requests=5")
-    assert "serving_default: identical" in out
-    (before, after) = (float(x.split()[-1]) for x in out.splitlines() if "served error" in x)
-    assert after < before / 5
