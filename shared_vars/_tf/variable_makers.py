@@ -61,8 +61,8 @@ def fail_deferred_variables(error: Exception) -> None:
     state.set_global_attribute("uninitialized_variables", [])
 
 
-def slot_subject(frame: FrameType) -> str | None:
-    """A unique name of the variable that `frame` is making a slot for, or None."""
+def slotted_variable_id(frame: FrameType) -> str | None:
+    """The unique id of the variable that `frame` is making a slot for, or None."""
     code = frame.f_code
     if code.co_name not in _SLOT_MAKERS:
         return None

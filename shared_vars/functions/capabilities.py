@@ -12,7 +12,7 @@ from shared_vars._tf.protos import FunctionDef
 
 
 @functools.cache
-def hooks() -> str | None:
+def missing_hook() -> str | None:
     """Why calls of traced functions cannot be taken over, if so. It warns the first time."""
     hook = functions.missing_hook()
     return rewrite.warn_unmerged(f"has no {hook}") if hook else None
@@ -21,7 +21,7 @@ def hooks() -> str | None:
 @functools.cache
 def eager_functions() -> str | None:
     """Why functions cannot be merged, if they cannot. It warns the first time."""
-    if lack := rewrite.missing_kernel() or hooks():
+    if lack := rewrite.missing_kernel() or missing_hook():
         return lack
     with tf.init_scope():
         if problem := _probe():
@@ -30,7 +30,7 @@ def eager_functions() -> str | None:
 
 
 def _probe() -> str | None:
-    """Reads a variable through merged ops. TensorFlow plans to stop publishing eager variables."""
+    """Reads an eager variable by its name, which a future TensorFlow may no longer allow."""
     known = runtime.plain_variable(42)
     address = runtime.address(known.handle)
     if address is None:

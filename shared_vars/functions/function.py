@@ -100,7 +100,7 @@ def _trace(fn: Any, args: Any, kwargs: Any) -> Any:
         ) from error
 
 
-def adopt(fn: Any, merge: Mode) -> None:
+def set_mode(fn: Any, merge: Mode) -> None:
     """Sets the mode of a tf.function or a concrete function, in place."""
     hooks.install(fn, Planner(merge))
 
@@ -114,7 +114,7 @@ def merge_plain_functions(mode_for: Callable[[list[Any]], Mode | None]) -> None:
             return
         mode = mode_for([x for x in concrete.graph.external_captures if x.dtype == tf.resource])
         if mode is not None:
-            adopt(concrete, mode)
+            set_mode(concrete, mode)
 
-    if capabilities.hooks() is None:
+    if capabilities.missing_hook() is None:
         functions.on_every_trace(consider)

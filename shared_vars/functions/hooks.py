@@ -65,7 +65,7 @@ class _NameOfUnmerged(str):
 
 
 class _Trace:
-    """For a ConcreteFunction."""
+    """Mixed into a ConcreteFunction: sends its eager calls to the merged call."""
 
     function_def: Any
     _planner: Planner
@@ -107,7 +107,7 @@ def _runs_unrecorded(concrete: Any, inputs: Any, captures: Any) -> bool:
 
 
 class _HashedOnce:
-    """For a FunctionType, whose hash covers every capture and is taken on every call."""
+    """Mixed into a FunctionType: caches its hash, which covers every capture, for every call."""
 
     _hash: int
 
@@ -118,7 +118,7 @@ class _HashedOnce:
 
 
 class _Function:
-    """For a tf.function. A bound method inherits only the class, so the planner is kept there."""
+    """Mixed into a tf.function. The class holds the planner, as bound methods get only that."""
 
     _planner: ClassVar[Planner]
 
@@ -169,7 +169,7 @@ def _tensorflows_class(fn: Any) -> type:
 
 
 def _blank(cls: type, planner: Planner) -> Any:
-    """A function for pickle to fill in."""
+    """An empty function for pickle to fill in. Stored pickles refer to it by this name."""
     fn: Any = object.__new__(cls)
     mix_in(fn, _function_mixin(planner))
     return fn

@@ -34,7 +34,7 @@ class MergedCall:
         self._passed = [i for i, at in enumerate(captures) if at not in merged.dropped]
 
     def can_run(self, inputs: Sequence[Any], captures: Sequence[Any]) -> bool:
-        """A caller may swap a function's captures, and we know only those that it had at first."""
+        """False if a caller has swapped the captures for others than those that were merged."""
         return (
             self._input_count in (None, len(inputs))
             and all(map(operator.is_, captures, self._captures))
@@ -73,9 +73,9 @@ class Planner:
     def plan(self, concrete: Any) -> MergedFunction:
         """Rewrites the function without running or registering anything."""
         fixed = functions.fixed_captures(concrete)
-        obstacle = self._obstacle(concrete, list(fixed.values()))
-        if obstacle:
-            return MergedFunction(None, [], frozenset(), Report(notes=(obstacle,)))
+        reason = self._reason_not_to_merge(concrete, list(fixed.values()))
+        if reason:
+            return MergedFunction(None, [], frozenset(), Report(notes=(reason,)))
 
         local = runtime.local_devices()
         captures: dict[int, Variable] = {}
@@ -98,7 +98,7 @@ class Planner:
         report = Report((*merged.report.entries, *skipped))
         return MergedFunction(merged.function, merged.callees, merged.dropped, report)
 
-    def _obstacle(self, concrete: Any, captures: list[Any]) -> str | None:
+    def _reason_not_to_merge(self, concrete: Any, captures: list[Any]) -> str | None:
         if not tf.compat.v1.executing_eagerly_outside_functions():
             return "Functions are not merged in a TF1 graph: use merge_graph."
         if not all(map(functions.is_eager_tensor, captures)):

@@ -38,7 +38,7 @@ def is_compiled(item: NodeDef | FunctionDef) -> bool:
     return _flag(item, "_XlaMustCompile") or _flag(item, "_XlaCompile")
 
 
-def reason_to_seal(
+def reason_not_to_rewrite(
     call: NodeDef, callee: GraphView, op_with_state: Callable[[GraphView], str | None]
 ) -> str | None:
     """Why a called function must stay as it is, if it must."""

@@ -18,12 +18,12 @@ from shared_vars.rewrite.placement import Place
 from shared_vars.rewrite.variables import Variable
 
 # After a sparse update every read copies its variable, and a merged read holds all its copies at
-# once. Past this size the copy matters and the op does not.
+# once. Above this many bytes, that memory costs more than saving one op gains.
 LARGEST_MERGED_READ = 4 * 2**20
 
 OFF = "merge is 'off'"
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # The shared name that means "a new one".
-# Ops that are done with a handle when they finish, by the start of their names.
+_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # The shared name of an anonymous variable.
+# Name prefixes of the ops that do not keep a handle after they have run.
 _VARIABLE_OPS = (
     *("Assign", "Collective", "DisableCopyOnRead", "ReadVariable", "Resource", "Rng", "Stateful"),
     *("VarIsInitializedOp", "VariableShape", variables.READS_OP),
@@ -44,7 +44,7 @@ class Eligibility:
         if reason := self._of_handle(variable):
             return reason
         # A captured handle keeps its variable alive. One made from a name does not.
-        if variable in self.analysis.lost:
+        if variable in self.analysis.escaping:
             return "its handle is returned, or cannot be followed"
         for _, user in self.analysis.users[variable]:
             if not user.op.startswith(_VARIABLE_OPS):
@@ -70,7 +70,7 @@ class Eligibility:
             return "already merged"
         if handle is None:
             return "its variable is not known until the step runs"
-        if reason := self._of_variable[handle.variable] or scope.sealed:
+        if reason := self._of_variable[handle.variable] or scope.why_not_rewritten:
             return reason
         if is_compiled(node):
             return COMPILED
@@ -92,10 +92,14 @@ class Eligibility:
     def of_merged_read(
         self, scope: Scope, reads: Sequence[NodeDef], variable: Variable
     ) -> str | None:
-        """For putting a read that may move, or several that are now one, into a merged op."""
+        """For putting into a merged op a read, or the repeated reads that share one value."""
         place = self.places[variable]
-        cautious = place.device_type == "CPU" and self.options.merge != "all"
-        if cautious and len(reads) == 1 and rounding.read_may_be_summed(scope.view, reads[0]):
+        only_if_it_pays = place.device_type == "CPU" and self.options.merge != "all"
+        if (
+            only_if_it_pays
+            and len(reads) == 1
+            and rounding.read_may_be_summed(scope.view, reads[0])
+        ):
             return "keeping its rounding takes an op, so a CPU would gain nothing"
         if variable.size is None:
             return "its size is not known"
@@ -119,8 +123,8 @@ class Eligibility:
     def _judge(self, variable: Variable) -> str | None:
         if self.options.merge == "off":
             return OFF
-        if variable in self.analysis.pinned:
-            return self.analysis.pinned[variable]
+        if variable in self.analysis.why_unmerged:
+            return self.analysis.why_unmerged[variable]
         if variable.dtype == tf.variant.as_datatype_enum:
             return "it holds a variant, whose element type a merged op would lose"
         place = self.places[variable]

@@ -20,7 +20,7 @@ _CALL = frozenset({"call"})
 
 
 class MergedFunction(NamedTuple):
-    """A rewritten function (None if nothing changed), its new callees, and its lost arguments."""
+    """A rewritten function (None if nothing changed), its new callees, and removed arguments."""
 
     function: FunctionDef | None
     callees: list[FunctionDef]

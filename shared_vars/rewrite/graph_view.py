@@ -101,7 +101,7 @@ class GraphView:
         return consumers
 
     @functools.cached_property
-    def anchors(self) -> set[str]:
+    def colocation_targets(self) -> set[str]:
         """The names that colocation constraints use."""
         return {name for node in self.nodes.values() for name in colocated_with(node)}
 
@@ -132,7 +132,7 @@ class Edit:
         self._keep = keep
         self._nodes: dict[str, NodeDef | None] = {}  # Replaced, added or (None) removed.
         self._rewired: dict[str, str] = {}
-        self._stand_ins: dict[str, str] = {}
+        self._control_replacements: dict[str, str] = {}
         self._exempt: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -140,10 +140,10 @@ class Edit:
 
     def is_named(self, name: str) -> bool:
         """Whether something other than an edge refers to a node."""
-        return name in self._keep or name in self.view.anchors
+        return name in self._keep or name in self.view.colocation_targets
 
     def new_name(self, stem: str, members: Iterable[str]) -> str:
-        """An unused name that depends on the members: a Session has one kernel for each name."""
+        """An unused name that depends on the members, as a Session caches kernels by node name."""
         name = f"{stem}_{digest(member.encode() for member in members)}"
         while name in self.view.nodes or name in self._nodes:
             name += "_"
@@ -157,14 +157,14 @@ class Edit:
         """Consumers of the tensor `old` get `new`."""
         self._rewired[old] = new
 
-    def leave(self, name: str) -> None:
-        """Exempts a node from rewiring. Its inputs must survive."""
+    def keep_inputs(self, name: str) -> None:
+        """Exempts a node from rewiring. The nodes that it reads must not be removed."""
         self._exempt.add(name)
 
     def supersede(
-        self, node: NodeDef, output: str, tensor: str, stand_in: str, pin_on: str | None = None
+        self, node: NodeDef, output: str, tensor: str, control: str, pin_on: str | None = None
     ) -> None:
-        """Removes a node of one output: `tensor` gives its value, and `stand_in` does its work.
+        """Removes a node of one output. Data edges go to `tensor`, control edges to `control`.
 
         A node whose name is in use becomes an Identity, so it can still be fetched and fed. With
         `pin_on`, it becomes an Identity on that device that Grappler may not remove.
@@ -182,7 +182,7 @@ class Edit:
             self._nodes[node.name] = None
             self.rewire(old, tensor)
         if view.is_function or not self.is_named(node.name):
-            self._stand_ins[node.name] = stand_in
+            self._control_replacements[node.name] = control
 
     def apply(self) -> Any:
         """The edited GraphDef or FunctionDef."""
@@ -190,7 +190,7 @@ class Edit:
         rest = {f.name: value for f, value in view.proto.ListFields() if f.name != field}
         result = type(view.proto)(**rest)
         nodes = getattr(result, field)
-        changed = self._rewired.keys() | self._stand_ins.keys()
+        changed = self._rewired.keys() | self._control_replacements.keys()
         for name, node in {**view.nodes, **self._nodes}.items():
             if node is None:
                 continue
@@ -210,7 +210,7 @@ class Edit:
         controls: dict[str, None] = {}
         for tensor in inputs:
             if tensor.startswith("^"):
-                controls["^" + self._stand_ins.get(tensor[1:], tensor[1:])] = None
+                controls["^" + self._control_replacements.get(tensor[1:], tensor[1:])] = None
             else:
                 key = tensor if self.view.is_function else tensor.removesuffix(":0")
                 data.append(self._rewired.get(key, tensor))
@@ -219,8 +219,10 @@ class Edit:
     def _remap_results(self, function: FunctionDef) -> None:
         for output, tensor in list(function.ret.items()):
             function.ret[output] = self._rewired.get(tensor, tensor)
-        if self._stand_ins:
-            targets = sorted({self._stand_ins.get(x, x) for x in function.control_ret.values()})
+        if self._control_replacements:
+            targets = sorted(
+                {self._control_replacements.get(x, x) for x in function.control_ret.values()}
+            )
             function.control_ret.clear()
             function.control_ret.update(zip(targets, targets))
             function.signature.control_output[:] = targets

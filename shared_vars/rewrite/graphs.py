@@ -99,7 +99,7 @@ def rewrite_graph(
                 sources[variable] = name
     library = {function.signature.name: function for function in view.proto.library.function}
     analysis = HandleAnalysis(Scope(view, handles), library.get)
-    analysis.pinned.update({v: left_alone[x] for v, x in sources.items() if x in left_alone})
+    analysis.why_unmerged.update({v: left_alone[x] for v, x in sources.items() if x in left_alone})
     needs = _needs(view, runs, feeds)
     # An assignment that no fetch runs may be an initializer, run while others have no value yet.
     assignments = (
@@ -120,7 +120,7 @@ def rewrite_graph(
     for variable, tensor in tensors.items():
         rewrite.edit.put(_alias(view.nodes[sources[variable]], tensor))
         if not view.controls.get(variable.snapshot):
-            rewrite.edit.leave(variable.snapshot)
+            rewrite.edit.keep_inputs(variable.snapshot)
         if sources[variable] not in named:
             rewrite.edit.rewire(sources[variable], tensor)
     rewrite.rewrite_scopes()
@@ -150,7 +150,7 @@ def _nodes(view: GraphView, names: Names, role: str) -> list[str]:
 def _needs(
     view: GraphView, runs: Mapping[str, list[str]], feeds: Collection[str]
 ) -> dict[str, frozenset[str]]:
-    """The fetches that need each node, and the feeds that would spare it."""
+    """The fetches that need each node, and the feeds that would make it unnecessary."""
     labels = collections.defaultdict(list)
     for label, roots in runs.items():
         for name in view.upstream(roots):

@@ -20,7 +20,7 @@ _FORWARDING = frozenset({"Identity", "IdentityN", "Enter", "Exit", "Switch", ALI
 
 
 class Handle(NamedTuple):
-    """A variable's handle. A direct one is ready, and alive, whenever its scope runs."""
+    """A variable's handle. `direct` says that it passes through no control flow or other op."""
 
     variable: Variable
     direct: bool = True
@@ -42,7 +42,7 @@ class Scope:
     Attributes:
         view: Its nodes.
         handles: The tensors that are known to be variables' handles.
-        sealed: Why it must not be rewritten.
+        why_not_rewritten: Why it must not be rewritten.
         default_device: Where its nodes without a device run, if it is known.
         placed_with_top: Whether a Session places its nodes together with the top graph's.
         calls: The functions that it calls.
@@ -50,7 +50,7 @@ class Scope:
 
     view: GraphView
     handles: dict[str, Handle]
-    sealed: str | None = None
+    why_not_rewritten: str | None = None
     default_device: str = ""
     placed_with_top: bool = True
     calls: list[Call] = dataclasses.field(default_factory=list)
@@ -75,8 +75,8 @@ class HandleAnalysis:
         scopes: Every scope, each after those that it calls, so `top` is the last.
         users: The nodes that take each variable's handle, other than to pass it on.
         forwarders: The nodes that pass it on, other than calls.
-        pinned: Why a variable's handle and reads must all stay as they are.
-        lost: The variables whose handles go where they cannot be followed.
+        why_unmerged: Why a variable's handle and reads must all stay as they are.
+        escaping: The variables whose handles go where they cannot be followed.
     """
 
     def __init__(self, top: Scope, library: Library) -> None:
@@ -84,8 +84,8 @@ class HandleAnalysis:
         self.scopes: list[Scope] = []
         self.users: dict[Variable, list[tuple[Scope, NodeDef]]] = collections.defaultdict(list)
         self.forwarders: dict[Variable, list[tuple[Scope, NodeDef]]] = collections.defaultdict(list)
-        self.pinned: dict[Variable, str] = {}
-        self.lost: set[Variable] = set()
+        self.why_unmerged: dict[Variable, str] = {}
+        self.escaping: set[Variable] = set()
         self._library = library
         self._op_with_state = functools.cache(lambda view: op_with_state(view, library))
         self._views: dict[str, GraphView | None] = {}
@@ -99,7 +99,7 @@ class HandleAnalysis:
                 walks.pop()
             else:
                 walks.append(nested)
-        self.lost.update(top.returned().values())
+        self.escaping.update(top.returned().values())
 
     def is_function(self, op: str) -> bool:
         """Whether an op is a call of the library's function of that name."""
@@ -113,7 +113,7 @@ class HandleAnalysis:
             taken = {at: handles[x] for at, x in enumerate(view.data[name]) if x in handles}
             if taken and call_ops.in_cluster(node):
                 for handle in taken.values():
-                    self.pinned[handle.variable] = "used by a replicated or compiled cluster"
+                    self.why_unmerged[handle.variable] = "used by a replicated or compiled cluster"
             if node.op in _FORWARDING:
                 self._forward(scope, node, taken)
             elif node.op in call_ops.CALLS or self.is_function(node.op):
@@ -144,10 +144,11 @@ class HandleAnalysis:
         for attr, position, name in call_ops.functions(node, attrs):
             view = self._view(name)
             if view is None or view in self._open:
-                self.lost.update(taken.values())
+                self.escaping.update(taken.values())
                 return
             context = (
-                scope.sealed or call_ops.reason_to_seal(node, view, self._op_with_state),
+                scope.why_not_rewritten
+                or call_ops.reason_not_to_rewrite(node, view, self._op_with_state),
                 call_ops.default_device(scope.default_device, node, view.proto),
                 scope.placed_with_top and call_ops.is_lowered(node),
             )
@@ -168,9 +169,11 @@ class HandleAnalysis:
                 output = _output(scope.view, node, at, self._view(node.op))
                 scope.handles[output] = Handle(variable, direct=False)
             elif "body" in attrs:
-                self.pinned[variable] = "its handle changes places between a loop's iterations"
+                self.why_unmerged[variable] = (
+                    "its handle changes places between a loop's iterations"
+                )
             else:
-                self.lost.add(variable)
+                self.escaping.add(variable)
 
     def _view(self, name: str) -> GraphView | None:
         if name not in self._views:

@@ -12,8 +12,16 @@ from shared_vars._tf import kernels
 from shared_vars._tf.protos import NodeDef
 from shared_vars.rewrite.graph_view import GraphView, Library, reached
 
-# Ops that are marked stateful but remember nothing between runs, by the start of their names.
-_FORGETFUL = ("Assert", "CheckNumerics", "Collective", "EagerPyFunc", "Nccl", "PrintV2", "PyFunc")
+# Name prefixes of the ops that are marked stateful but remember nothing between runs.
+_WITHOUT_KERNEL_STATE = (
+    "Assert",
+    "CheckNumerics",
+    "Collective",
+    "EagerPyFunc",
+    "Nccl",
+    "PrintV2",
+    "PyFunc",
+)
 
 
 def op_with_state(function: GraphView, library: Library) -> str | None:
@@ -32,7 +40,12 @@ def is_unseeded(node: NodeDef) -> bool:
 
 def _may_have_state(node: NodeDef) -> bool:
     op = kernels.op_def(node.op)
-    if op is None or not op.is_stateful or node.op.startswith(_FORGETFUL) or is_unseeded(node):
+    if (
+        op is None
+        or not op.is_stateful
+        or node.op.startswith(_WITHOUT_KERNEL_STATE)
+        or is_unseeded(node)
+    ):
         return False
     # The state of these two kinds is in the resource or the function that they are given.
     takes_resource = any(x.type == tf.resource.as_datatype_enum for x in op.input_arg)

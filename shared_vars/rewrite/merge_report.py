@@ -12,7 +12,7 @@ from shared_vars import reports
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """The fate of one handle, read or constant.
+    """What the rewrite did with one handle, read or constant.
 
     Attributes:
         kind: What it is.

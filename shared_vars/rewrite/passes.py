@@ -71,7 +71,7 @@ class Rewrite:
                 continue
             edit = self.edit if scope is analysis.top else Edit(scope.view)
             self.entries += rewrite_reads(scope, edit, self.rules, needs[scope])
-            if self.rules.options.merge == "all" and not scope.sealed:
+            if self.rules.options.merge == "all" and not scope.why_not_rewritten:
                 self.entries += share_constants(scope, edit, needs[scope])
             callers: dict[str, NodeDef] = {}
             for call in scope.calls:
@@ -87,7 +87,7 @@ class Rewrite:
                 renamed[scope] = function.signature.name
 
     def renamed(self, function: FunctionDef) -> FunctionDef:
-        """Names a new function after its contents, so that equal ones are one."""
+        """Names a new function after its contents, so that equal functions are stored once."""
         contents = function.SerializeToString(deterministic=True), self.rules.options.salt.encode()
         function.signature.name += f"_merged_{digest(contents)}"
         return function
@@ -105,7 +105,7 @@ class Rewrite:
 
 
 def needed_by(function: Scope, fetches: frozenset[str]) -> Needs:
-    """Whatever needs a function needs all of its live nodes."""
+    """The fetches that need a function need every node that a call of it runs."""
     return lambda name: fetches if name in function.view.live else _UNNEEDED
 
 

@@ -23,11 +23,11 @@ class Place(NamedTuple):
 
     Attributes:
         device: The variable's own device, which may be empty or partial.
-        ties: The devices of the nodes that must go with a variable that lacks a whole one.
+        ties: If `device` names no one device, the devices of the nodes colocated with the variable.
         device_type: The type of device to rewrite for.
         accelerator: The type, other than CPU, that the variable may end up on. A graph that is
             rewritten for a CPU may be served on a GPU, unless its devices say otherwise.
-        unsupported: The ops, with their dtypes, that must go with the variable and have no kernel
+        unsupported: The ops, with their dtypes, that are colocated with it and have no kernel
             on the accelerator. Any of them sends it to the CPU, along with all that it is tied to.
     """
 
@@ -149,7 +149,9 @@ def _unsupported(
     nodes: Sequence[NodeDef],
     accelerator: str,
 ) -> frozenset[tuple[str, tuple[int, ...]]]:
-    users = [x for v in members for scope, x in analysis.users[v] if scope.sealed != COMPILED]
+    users = [
+        x for v in members for scope, x in analysis.users[v] if scope.why_not_rewritten != COMPILED
+    ]
     return frozenset(
         (node.op, kernels.dtypes(node))
         for node in (*map(variables.handle_node, members), *users, *nodes)

@@ -46,10 +46,10 @@ def _rewrite_group(
     scope: Scope, edit: Edit, rules: Eligibility, needs: Needs, group: dict[Variable, list[NodeDef]]
 ) -> Iterator[Entry]:
     view = scope.view
-    # Each unit is the reads that one fetch of a variable's value will serve.
+    # Each unit is a variable and those of its reads that become a single read.
     units: list[tuple[Variable, list[NodeDef]]] = []
     for variable, reads in group.items():
-        shared = _to_share(scope, reads, nested=scope is not rules.analysis.top)
+        shared = _reads_to_share(scope, reads, nested=scope is not rules.analysis.top)
         units += [(variable, list(shared.values()))] if shared else []
         units += [(variable, [read]) for read in reads if read.name not in shared]
     reasons = [rules.of_merged_read(scope, reads, variable) for variable, reads in units]
@@ -65,7 +65,7 @@ def _rewrite_group(
         node.input.extend(f"^{name}" for name in sorted(view.controls[firsts[0]]))
         edit.put(node)
         for at, (variable, reads) in enumerate(members):
-            _serve(scope, edit, variable, reads, view.tensor(merged, "values", at), merged)
+            _replace_reads(scope, edit, variable, reads, view.tensor(merged, "values", at), merged)
 
     for (variable, reads), reason in zip(units, reasons):
         into = merged if reason is None else None
@@ -74,14 +74,14 @@ def _rewrite_group(
             node = NodeDef(name=name, op="ReadVariableOp", input=reads[0].input)
             node.attr["dtype"].type = variable.dtype
             edit.put(node)
-            _serve(scope, edit, variable, reads, view.tensor(name, "value"), name)
+            _replace_reads(scope, edit, variable, reads, view.tensor(name, "value"), name)
         reason = None if into else reason or "no other read can go with it"
         device = rules.places[variable].label
         for at, read in enumerate(reads):
             yield Entry("read", read.name, device, into, at > 0, reason, needs(read.name))
 
 
-def _to_share(scope: Scope, reads: Sequence[NodeDef], *, nested: bool) -> dict[str, NodeDef]:
+def _reads_to_share(scope: Scope, reads: Sequence[NodeDef], *, nested: bool) -> dict[str, NodeDef]:
     """Of the reads of one variable, those that become one."""
     if len(reads) == 1:
         return {}
@@ -96,7 +96,7 @@ def _destination(scope: Scope, variable: Variable, read: NodeDef) -> str:
     return devices.pop() if len(devices) == 1 else variable.device
 
 
-def _serve(
+def _replace_reads(
     scope: Scope, edit: Edit, variable: Variable, reads: Sequence[NodeDef], value: str, source: str
 ) -> None:
     """Gives the consumers of `reads` the tensor `value`, which the node `source` reads."""
@@ -106,7 +106,7 @@ def _serve(
             pin_on = _destination(scope, variable, read)
         elif rounding.read_may_be_summed(scope.view, read):
             pin_on = variable.device
-        if pin_on and ("_class" in read.attr or read.name in scope.view.anchors):
+        if pin_on and ("_class" in read.attr or read.name in scope.view.colocation_targets):
             pin_on = variable.device  # What is colocated with a read is on the variable's device.
         if pin_on:
             pin_on = placement.device_in(scope, pin_on)

@@ -2,7 +2,7 @@
 
 Grappler turns a tree of additions into one sum whose terms are sorted by node name, and factors
 `v*a + v*b` once it sees that both `v` are one tensor. Either changes how floats round. So a value
-that may become a term of a sum must keep its name, and equal reads must stay apart in its eyes.
+that may become a term of a sum must keep its name, and repeated reads must stay distinct tensors.
 The kernel of such a sum also starts from the first term whose buffer nothing else holds, so a term
 of it must not share its buffer either.
 """
@@ -17,13 +17,14 @@ from shared_vars._tf.protos import NodeDef
 from shared_vars.rewrite.graph_view import GraphView, producer
 from shared_vars.rewrite.handle_analysis import Scope
 
-# Ops that Grappler never simplifies to one of their inputs, by the start of their names.
-_OPAQUE = (
+# Name prefixes of the ops that Grappler never replaces with one of their inputs.
+_NEVER_BYPASSED = (
     *("Assign", "BatchMatMul", "BiasAdd", "Conv", "DepthwiseConv", "Einsum", "FusedBatchNorm"),
     "MatMul",
 )
-# It simplifies these to their other input at most, or folds them under their own name.
-_OPAQUE_TO_CONSTANTS = (*_OPAQUE, "Cast", "Fill", "Maximum", "Minimum", "Mul", "Pow", "RealDiv")
+# A constant input of these never becomes a term of a sum: Grappler replaces the op with its other
+# input at most, or folds it into a constant that has the op's name.
+_HIDE_CONSTANTS = (*_NEVER_BYPASSED, "Cast", "Fill", "Maximum", "Minimum", "Mul", "Pow", "RealDiv")
 _ADDITIONS = ("Add", "AddV2")
 
 
@@ -32,15 +33,15 @@ def rounds(dtype: int) -> bool:
 
 
 def read_may_be_summed(view: GraphView, read: NodeDef) -> bool:
-    def opaque(node: NodeDef) -> bool:
+    def hides_value(node: NodeDef) -> bool:
         converts = node.op == "Cast" and node.attr["SrcT"].type != node.attr["DstT"].type
-        return converts or node.op.startswith(_OPAQUE)
+        return converts or node.op.startswith(_NEVER_BYPASSED)
 
-    return _may_be_summed(view, read, opaque)
+    return _may_be_summed(view, read, hides_value)
 
 
 def constant_may_be_summed(view: GraphView, constant: NodeDef) -> bool:
-    return _may_be_summed(view, constant, lambda node: node.op.startswith(_OPAQUE_TO_CONSTANTS))
+    return _may_be_summed(view, constant, lambda node: node.op.startswith(_HIDE_CONSTANTS))
 
 
 def read_may_be_in_long_sum(scope: Scope, read: NodeDef, *, nested: bool) -> bool:
@@ -61,20 +62,22 @@ def read_may_be_in_long_sum(scope: Scope, read: NodeDef, *, nested: bool) -> boo
     return rounds(read.attr["dtype"].type) and any(map(is_long, _users(view, read)))
 
 
-def _may_be_summed(view: GraphView, source: NodeDef, opaque: Callable[[NodeDef], bool]) -> bool:
+def _may_be_summed(
+    view: GraphView, source: NodeDef, hides_value: Callable[[NodeDef], bool]
+) -> bool:
     users = _users(view, source) if rounds(source.attr["dtype"].type) else ()
-    return any(user is None or not opaque(user) for user in users)
+    return any(user is None or not hides_value(user) for user in users)
 
 
 def _users(view: GraphView, source: NodeDef) -> Iterator[NodeDef | None]:
     """The nodes that take a value, past any Identity. None stands for a function's result."""
-    carriers = [source.name]
-    for name in carriers:
+    same_value = [source.name]
+    for name in same_value:
         if name in view.returned:
             yield None
         for consumer in map(view.nodes.__getitem__, view.consumers[name]):
             if consumer.op == "Identity":
-                carriers.append(consumer.name)
+                same_value.append(consumer.name)
             else:
                 yield consumer
 

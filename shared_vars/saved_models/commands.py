@@ -8,7 +8,7 @@ from shared_vars.rewrite import Mode
 from shared_vars.saved_models import inspecting, locating, reading, rewriting, verifying, writing
 from shared_vars.saved_models.errors import SavedModelError
 
-_UNSUITED = (
+_SERVING_ONLY = (
     "The merged model is for serving. It no longer suits TFLite, ONNX or freezing: "
     "convert the source instead."
 )
@@ -43,7 +43,7 @@ def merge(src: str, dst: str, *, mode: Mode, device_type: str, verify: bool) -> 
         if lines:
             print(heading, *lines, sep="\n")
     if any(tag_set.report.changed for tag_set in tag_sets):
-        print(f"Wrote {dst}", _UNSUITED, sep="\n")
+        print(f"Wrote {dst}", _SERVING_ONLY, sep="\n")
     else:
         print(f"Wrote {dst}, with the source's graph unchanged.")
 

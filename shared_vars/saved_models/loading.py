@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from shared_vars._tf import saved_model_internals
 from shared_vars.functions import capabilities
-from shared_vars.functions.function import adopt
+from shared_vars.functions.function import set_mode
 from shared_vars.rewrite import Mode, checked_mode
 from shared_vars.saved_models import locating, reading
 from shared_vars.saved_models.errors import SavedModelError
@@ -56,7 +56,7 @@ def load(path: locating.Path, *, merge: Mode = "auto", **load_options: Any) -> A
                 "plain UTF-8, or load the copy that `shared-vars merge` writes."
             ) from error
         raise
-    if mode == "off" or capabilities.hooks() is None:
+    if mode == "off" or capabilities.missing_hook() is None:
         for function in saved_model_internals.restored_functions(loaded):
-            adopt(function, mode)
+            set_mode(function, mode)
     return loaded

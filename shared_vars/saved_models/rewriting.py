@@ -49,14 +49,14 @@ def _merge_in_place(
     # Two kinds of reads must not merge with the rest: those that loading runs, while some variables
     # have no value yet, and each variable's cached value, behind which TensorFlow's importer
     # expects a ReadVariableOp. Listing them as feeds does that.
-    apart = references.loader_ops(meta_graph)
-    apart += (variable.snapshot_name for variable in references.variables(meta_graph))
+    kept_apart = references.loader_ops(meta_graph)
+    kept_apart += (variable.snapshot_name for variable in references.variables(meta_graph))
     view = GraphView(graph)
 
     merged, report = rewrite_graph(
         view,
         runs={name: [*map(producer, tensors)] for name, tensors in fetches.items()},
-        feeds=sorted(view.nodes.keys() & map(producer, (*inputs, *apart))),
+        feeds=sorted(view.nodes.keys() & map(producer, (*inputs, *kept_apart))),
         keep=sorted(view.nodes.keys() & references.names(meta_graph)),
         options=options,
         left_alone=dict.fromkeys(unlisted, _UNLISTED),

@@ -77,24 +77,24 @@ def verify(source: Source, merged: str) -> list[Check]:
 
 def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check]:
     with _session(original, meta_graph) as session:
-        calls, expected, untried, random = _explore(session, meta_graph)
+        calls, expected, untried, random = _run_source(session, meta_graph)
         devices = variable_devices.in_session(session, meta_graph)
     del session  # Closing it does not free its variables.
     try:
         actual, new_devices = _replay(merged, meta_graph, calls)
     except _LoadError as error:
-        raise _defect(f"does not load in a Session ({error})") from error
+        raise _merge_bug(f"does not load in a Session ({error})") from error
 
     for name, device in devices.items():
         if new_devices.get(name, device) != device:
-            raise _defect(f"moves variable {name!r} from {device} to {new_devices[name]}")
+            raise _merge_bug(f"moves variable {name!r} from {device} to {new_devices[name]}")
     outcomes = _outcomes(calls, expected, actual)
     differing = [name for name, outcome in outcomes.items() if outcome not in (IDENTICAL, CLOSE)]
     if differing:
         again = _outcomes(calls, expected, _replay(original, meta_graph, calls)[0])
         for name in differing:
             if name not in random and again[name] in (IDENTICAL, CLOSE):
-                raise _defect(f"{outcomes[name]} in signature {name!r}")
+                raise _merge_bug(f"{outcomes[name]} in signature {name!r}")
             untried[name] = "the source's own outputs change from run to run"
     tags = references.label(meta_graph)
     return [
@@ -103,7 +103,7 @@ def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check
     ]
 
 
-def _explore(
+def _run_source(
     session: Any, meta_graph: MetaGraphDef
 ) -> tuple[list[_Call], list[Any], dict[str, str], set[str]]:
     """Finds inputs that each signature accepts, then runs all again to show what they wrote.
@@ -201,10 +201,10 @@ def _check_eager_load(meta_graph: MetaGraphDef, original: str, merged: str) -> N
             errors.append(error)
     if len(errors) == 1:
         (cause,) = errors
-        raise _defect(f"does not open in tf.saved_model.load ({one_line(cause)})") from cause
+        raise _merge_bug(f"does not open in tf.saved_model.load ({one_line(cause)})") from cause
 
 
-def _defect(what: str) -> SavedModelError:
+def _merge_bug(what: str) -> SavedModelError:
     return SavedModelError(
         f"The merged model {what}, so it was not written. This is a bug in shared_vars."
     )

@@ -42,7 +42,7 @@ def storing(storage: Storage, observe: Observer | None = None) -> Creator:
 
     def create(next_creator: Creator, **arguments: Any) -> Any:
         if getattr(state, "creating", False):
-            # An initializer is making it. No other device runs those, so none will ask for it.
+            # Another variable's initializer is making it, and other devices run no initializers.
             return next_creator(**arguments)
         state.creating = True
         try:

@@ -65,7 +65,7 @@ class Family:
     """Records whose paths differ in counters alone."""
 
     def __init__(self) -> None:
-        self.everyone = SiteTree()
+        self.members = SiteTree()
         self._words: list[Words] = []  # Of each record.
         self._known: set[tuple[int, str]] = set()
         # For each set of positions that a request has asked about: the records by the words there.
@@ -73,7 +73,7 @@ class Family:
 
     def add(self, record: Record, path: str) -> None:
         words = words_of(path, record.request)
-        self.everyone.add(record)
+        self.members.add(record)
         self._words.append(words)
         self._known.update(words.items())
         for positions in self._groups:
@@ -95,7 +95,7 @@ class Family:
         positions = tuple(words)
         if positions not in self._groups:
             self._groups[positions] = collections.defaultdict(SiteTree)
-            for record, its_words in zip(self.everyone.records, self._words):
+            for record, its_words in zip(self.members.records, self._words):
                 self._group(positions, record, its_words)
         return self._groups[positions].get(tuple(words.values()))
 
@@ -153,12 +153,12 @@ class Index:
         family = self._families.get(("tower", names.without_counters(request.tower_path)))
         return None if family is None else (family, request.tower_path)
 
-    def kept_alike(self, request: Request) -> SiteTree | None:
+    def in_same_places(self, request: Request) -> SiteTree | None:
         """The records whose owners were kept in the most of the same places as the request's."""
         found = None
         for count, place in enumerate(request.places, 1):
             tree = self._by_place.get(_place_key(request, count))
-            # In a list that grew as its layers were built, an index only repeats the order.
+            # If a list grew as its layers were built, an index says no more than creation order.
             if tree is None or len(self._list_lengths[place.holder, place.name]) > 1:
                 break
             found = tree

@@ -36,8 +36,8 @@ class Claims:
         self._newest: dict[Family, Record] = {}
         self._from_site: dict[tuple[Family, sites.Site], Record] = {}
         self._renamed: dict[tuple[sites.Site, str, bool], tuple[Record, Request]] = {}
-        # Groups that the device must take whole, each with the record whose match depends on it.
-        self._owed: dict[SiteTree, Record] = {}
+        # Groups in which the device must take every record, or else the given match was wrong.
+        self._must_take_all: dict[SiteTree, Record] = {}
         self._taken_against_site: dict[Family, SiteTree] = {}
         self._taken_against_path: set[Family] = set()
 
@@ -67,7 +67,7 @@ class Claims:
     def confirm(self) -> None:
         """Raises if a doubtful match left unclaimed a variable that it could have meant."""
         with self.index.lock:
-            for group, record in self._owed.items():
+            for group, record in self._must_take_all.items():
                 left = self._oldest_free(group)
                 if left is not None and record in self._taken:
                     raise self._refusal(self._taken[record]).unconfirmed(record, left)
@@ -80,28 +80,30 @@ class Claims:
 
     def _choose(self, family: Family, path: str, known: Words, request: Request) -> _Match:
         """Weighs the path and the place against the site; creation order breaks a tie."""
-        by_site = self._nearest(family.everyone, request, "site")
+        by_site = self._nearest(family.members, request, "site")
         by_place = self._by_place(family, known, request)
         if by_site is None:
             if by_place is not None:
                 return by_place
-            refuse, everyone = self._refusal(request), family.everyone.records
-            raise refuse.exhausted(everyone) if everyone else refuse.unknown()
+            refuse, members = self._refusal(request), family.members.records
+            raise refuse.exhausted(members) if members else refuse.unknown()
 
         named = family.having(known)
-        narrowed = named is not None and len(named.records) < len(family.everyone.records)
+        narrowed = named is not None and len(named.records) < len(family.members.records)
         exact = all(position in known for position in range(len(names.words(path))))
         by_path = self._nearest(named, request, "path" if exact or narrowed else "site")
         match = by_path or by_site
         if by_place and (by_place.record is not match.record or match.evidence == "order"):
             match = by_place
         return (
-            match if match.depth >= by_site.depth else self._settle(family, match, by_site, request)
+            match
+            if match.depth >= by_site.depth
+            else self._resolve_conflict(family, match, by_site, request)
         )
 
     def _by_place(self, family: Family, known: Words, request: Request) -> _Match | None:
         """The record whose owner was kept where this one is, unless the names rule it out."""
-        match = self._nearest(self.index.kept_alike(request), request, "place")
+        match = self._nearest(self.index.in_same_places(request), request, "place")
         if match is None or not names.one_ends_the_other(match.record.request.path, request.path):
             return None
         theirs = match.record.request
@@ -120,21 +122,19 @@ class Claims:
             return match if match.evidence == "place" and in_order else None
         return None
 
-    def _settle(self, family: Family, match: _Match, by_site: _Match, request: Request) -> _Match:
-        """Lets creation order decide against or for the site, until `confirm` checks the result."""
+    def _resolve_conflict(
+        self, family: Family, match: _Match, by_site: _Match, request: Request
+    ) -> _Match:
+        """Picks by creation order where the path and the site disagree. `confirm` checks it."""
         if self._will_confirm and match.record.order < by_site.record.order:
             # The first device called this layer early, or else it made an extra one.
-            self._owed.setdefault(by_site.peers, match.record)
+            self._must_take_all.setdefault(by_site.peers, match.record)
             self._taken_against_site.setdefault(family, SiteTree()).add(match.record)
             return match
         same_code = by_site.record.request.site == request.site
-        if (
-            self._will_confirm
-            and same_code
-            and by_site.record is self._oldest_free(family.everyone)
-        ):
+        if self._will_confirm and same_code and by_site.record is self._oldest_free(family.members):
             # This device's counters overlap the first's, or else it skipped a variable.
-            self._owed.setdefault(family.everyone, by_site.record)
+            self._must_take_all.setdefault(family.members, by_site.record)
             self._taken_against_path.add(family)
             return by_site
         raise self._refusal(request).ambiguous(match.record, by_site.record)
@@ -176,21 +176,24 @@ class Claims:
         newest = self._newest.get(family)
         if newest is not None and record.order < newest.order and not beats(newest):
             raise self._refusal(request).out_of_step(record, newest)
-        twin = self._from_site.get((family, request.site))
-        same_line = twin is not None and twin.request.site == request.site != record.request.site
-        if twin is not None and same_line and not beats(twin):
-            raise self._refusal(request).exhausted([twin, record])
+        from_same_site = self._from_site.get((family, request.site))
+        same_line = (
+            from_same_site is not None
+            and from_same_site.request.site == request.site != record.request.site
+        )
+        if from_same_site is not None and same_line and not beats(from_same_site):
+            raise self._refusal(request).exhausted([from_same_site, record])
 
     def _check_earlier_matches(
         self, family: Family, known: Words, match: _Match, request: Request
     ) -> None:
-        """Refuses a request that fits a record which `_settle` gave to an earlier one."""
+        """Refuses a request that fits a record which `_resolve_conflict` gave to an earlier one."""
         if family in self._taken_against_site:
             *outer, nearest = self._taken_against_site[family].along(request.site)
             if len(outer) > match.depth:
                 raise self._refusal(request).ambiguous(match.record, nearest.records[0])
         if family in self._taken_against_path:
-            for meant in (family.having(known), self.index.kept_alike(request)):
+            for meant in (family.having(known), self.index.in_same_places(request)):
                 if meant is not None and self._oldest_free(meant) is None:
                     raise self._refusal(request).ambiguous(meant.records[0], match.record)
 
@@ -201,7 +204,7 @@ class Claims:
             return  # Other code put it in a dict store, and recorded no path.
         mine, first = names.plain_parts(request.full_path), names.plain_parts(theirs.full_path)
         renamed = not names.one_contains_the_other(mine, first)
-        # One line does not make both a tower of its own name and one of the first device's name.
+        # A line of code may use the first device's names or other ones, but not both.
         other = self._renamed.get((request.site, mine[-1], not renamed))
         if other is not None:
             record, asker = (match.record, request) if renamed else other
@@ -209,7 +212,7 @@ class Claims:
         if renamed:
             if theirs.site_in_scope != request.site_in_scope and not self._is_tower(match, request):
                 raise self._refusal(request).renamed(match.record)
-            self._owed.setdefault(match.peers, match.record)
+            self._must_take_all.setdefault(match.peers, match.record)
         self._renamed[request.site, mine[-1], renamed] = match.record, request
 
     def _is_tower(self, match: _Match, request: Request) -> bool:

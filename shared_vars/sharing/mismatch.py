@@ -102,14 +102,14 @@ class Refusal:
         lines += [f"  first device: {self._describe(record)}" for record in involved]
         lines.append(f"  {replica + ':':<13} {self.request.source}")
         others = (record for record in self._live() if record not in involved)
-        nearest = heapq.nlargest(3, others, key=self._likeness)
+        nearest = heapq.nlargest(3, others, key=self._similarity)
         lines += [f"  nearest:      {self._describe(record)}" for record in nearest]
         return VariableMismatchError("\n".join([*lines, advice]))
 
     def _live(self) -> list[Record]:
         return [record for record in self.records if record.variable is not None]
 
-    def _likeness(self, record: Record) -> float:
+    def _similarity(self, record: Record) -> float:
         return difflib.SequenceMatcher(None, self.request.path, record.request.path).ratio()
 
     def _describe(self, record: Record) -> str:

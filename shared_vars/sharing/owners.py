@@ -47,7 +47,7 @@ def on_stack(frames: Sequence[FrameType]) -> list[Owner]:
             owners.setdefault(id(value), Owner(name.replace("/", ">"), value)).depth = depth
     running = list(owners.values())
     variable = deferred_variable(frames)
-    return running if variable is None else _returned(variable.path, running) + running
+    return running if variable is None else _finished_layers(variable.path, running) + running
 
 
 def deferred_variable(frames: Iterable[FrameType]) -> Any:
@@ -58,7 +58,7 @@ def deferred_variable(frames: Iterable[FrameType]) -> Any:
     return None
 
 
-def _returned(path: str, running: list[Owner]) -> list[Owner]:
+def _finished_layers(path: str, running: list[Owner]) -> list[Owner]:
     """The layers in a deferred variable's path that are no longer on the stack."""
     running_names = {owner.name for owner in running}
     inner = itertools.takewhile(lambda name: name not in running_names, path.split("/")[-2::-1])
@@ -82,7 +82,7 @@ def keras_shape(frames: Sequence[FrameType]) -> Any:
 def _self(frame: FrameType) -> Any:
     """The object whose method `frame` runs, if it is of a kind that can own variables."""
     library = sites.library(frame)
-    if frame.f_code.co_varnames[:1] != ("self",) or library in sites.PLUMBING:
+    if frame.f_code.co_varnames[:1] != ("self",) or library in sites.OWNERLESS_LIBRARIES:
         return None
     value = frame.f_locals.get("self")
     if library == "tensorflow":

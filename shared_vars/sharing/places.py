@@ -36,12 +36,14 @@ def of_owners(owners: Sequence[Owner], frames: Sequence[FrameType]) -> tuple[Pla
 
     A slot's place begins with the variable that it belongs to.
     """
-    subjects = (variable_makers.slot_subject(frame) for frame in frames if sites.library(frame))
+    subjects = (
+        variable_makers.slotted_variable_id(frame) for frame in frames if sites.library(frame)
+    )
     subject = next(filter(None, subjects), None)
     found = [Place("a slot", subject)] if subject else []
     for position, owner in enumerate(owners):
         if owner.value is None or frames[owner.depth].f_code.co_name == "__init__":
-            break  # Nothing keeps an object that is still being constructed.
+            break  # An object that is still being constructed is not assigned to anything yet.
         holders = _holders(owners[position + 1 :], frames[owner.depth + 1 :])
         place = next(filter(None, (_find(owner.value, *holder) for holder in holders)), None)
         if place is None:

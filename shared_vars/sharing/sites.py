@@ -13,8 +13,8 @@ from shared_vars._tf import autograph
 
 # A site leaves out the frames of libraries. They take other routes once their caches are warm, so
 # their frames differ between replicas that run the same code.
-PLUMBING = frozenset({"shared_vars", "contextlib", "threading"})
-_LIBRARIES = PLUMBING | {"tensorflow", "keras", "tf_keras", "sonnet"}
+OWNERLESS_LIBRARIES = frozenset({"shared_vars", "contextlib", "threading"})  # They define no layer.
+_LIBRARIES = OWNERLESS_LIBRARIES | {"tensorflow", "keras", "tf_keras", "sonnet"}
 
 
 class Call(NamedTuple):

@@ -34,7 +34,7 @@ class VariableStore:
         self._storage = creator.OwnStorage()
         self._progress: dict[int, Claims] = {}
         self._changed = threading.Condition()
-        self._builders: list[int] = []  # The threads now inside scope(0).
+        self._builders: list[int] = []  # The ids of the threads that are inside scope(0).
         self._built = False
         self._unbuilt_in_first: weakref.WeakSet[Any] = weakref.WeakSet()
         self._failure: BaseException | None = None

@@ -27,7 +27,7 @@ def test_the_rewrite_imports_no_runtime_code():
 
 
 @pytest.mark.parametrize("package", ["functions", "saved_models"])
-def test_others_use_the_front_door_of_the_rewrite(package):
+def test_others_import_only_what_the_rewrite_exports(package):
     from shared_vars import rewrite
 
     used = {x.removeprefix("rewrite.") for x in imports(package) if x.startswith("rewrite.")}

@@ -116,6 +116,19 @@ def test_two_loads_of_a_tf1_model_stay_apart(merged, tmp_path):
     assert [values(x.signatures["count"]()) for x in (first, second)] == [{"y": 2.0}] * 2
 
 
+def test_a_model_whose_variables_have_devices_opens_in_both_loaders(merged, tmp_path):
+    def build(x, w, b):
+        with tf.device("CPU:0"):
+            p, q = tf.Variable(3.0), tf.Variable(4.0)
+        return {"serving_default": exports.signature({"x": x}, p * x + q)}
+
+    path, _ = merged(exports.tf1_graph(tmp_path / "src", build), "--merge=all")
+    server = Server(path)
+    assert server(x=[1.0]) == {"y": [7.0]}
+    assert (server.ops["_VarHandlesOp"], server.ops["Placeholder"]) == (1, 0)
+    assert values(tf.saved_model.load(str(path)).signatures["serving_default"](X)) == {"y": [7, 10]}
+
+
 def test_a_read_that_the_init_op_needs_does_not_wait_for_other_variables(merged, tmp_path):
     def build(x, w, b):
         late = v1.Variable(7.0, collections=["local_variables"], use_resource=True)

@@ -125,7 +125,7 @@ def test_variables_that_keras_has_put_off():
 @pytest.mark.parametrize("make_slot", test_owners.SLOTS)
 def test_the_variable_that_a_slot_is_for(make_slot):
     variable = tf.Variable(1.0)
-    look = on_the_stack(variable_makers.slot_subject)
+    look = on_the_stack(variable_makers.slotted_variable_id)
     assert variable._unique_id in seen_by_a_creator(look, lambda: make_slot([variable]))
 
 
