@@ -94,12 +94,8 @@ class Eligibility:
     ) -> str | None:
         """For putting into a merged op a read, or the repeated reads that share one value."""
         place = self.places[variable]
-        only_if_it_pays = place.device_type == "CPU" and self.options.merge != "all"
-        if (
-            only_if_it_pays
-            and len(reads) == 1
-            and rounding.read_may_be_summed(scope.view, reads[0])
-        ):
+        auto_on_cpu = place.device_type == "CPU" and self.options.merge != "all"
+        if auto_on_cpu and len(reads) == 1 and rounding.read_may_be_summed(scope.view, reads[0]):
             return "keeping its rounding takes an op, so a CPU would gain nothing"
         if variable.size is None:
             return "its size is not known"

@@ -19,7 +19,6 @@ simple = st.one_of(
     st.tuples(st.sampled_from(["weigh", "bias"]), variable, variable),
     st.tuples(st.sampled_from(["assign", "add", "scatter", "gather"]), variable),
     st.tuples(st.sampled_from(["lookup", "loaded"]), variable),
-    st.tuples(st.just("colocate"), variable, variable),
 )
 
 
@@ -34,7 +33,10 @@ def compound(statement):
     )
 
 
-programs = st.lists(st.recursive(simple, compound, max_leaves=6), min_size=2, max_size=6)
+# Only at the top: with these in its loops and conds, TensorFlow itself can hang on emulated GPUs.
+colocations = st.lists(st.tuples(st.just("colocate"), variable, variable), max_size=2)
+statements = st.lists(st.recursive(simple, compound, max_leaves=6), min_size=2, max_size=6)
+programs = st.builds(list.__add__, statements, colocations)
 
 
 def run(block, v, x):
@@ -83,7 +85,12 @@ def loaded_module():
     """Has a table, and one function for all variables, as a strategy's replicas have."""
     module = tf.Module()
     module.table = new_table()
-    module.look_up = tf.function(lambda *args: look_up(module.table, *args), autograph=False)
+
+    def call(variable, x):
+        # The inner function captures the variable, as a layer's does.
+        return tf.function(lambda y: look_up(module.table, variable, y), autograph=False)(x)
+
+    module.look_up = tf.function(call, autograph=False)
     module.look_up.get_concrete_function(tf.Variable(tf.zeros([3])), tf.zeros([3]))
     with tempfile.TemporaryDirectory() as directory:
         tf.saved_model.save(module, directory)
