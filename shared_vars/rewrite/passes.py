@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from shared_vars._tf.protos import FunctionDef, NodeDef
-from shared_vars.rewrite import variables
+from shared_vars.rewrite import placement, variables
 from shared_vars.rewrite.constants import share_constants
 from shared_vars.rewrite.eligibility import Eligibility
 from shared_vars.rewrite.graph_view import Edit, digest
@@ -49,7 +49,7 @@ class Rewrite:
         for members in groups.values():
             if len(members) > 1:
                 name = self.edit.new_name("merged_handles", (v.shared_name for v in members))
-                self.edit.put(variables.handles_node(name, members))
+                placement.put_on_fixed_device(self.edit, variables.handles_node(name, members))
                 for at, variable in enumerate(members):
                     tensors[variable] = self.edit.view.tensor(name, "resources", at)
                     owners[variable] = name
@@ -71,7 +71,7 @@ class Rewrite:
                 continue
             edit = self.edit if scope is analysis.top else Edit(scope.view)
             self.entries += rewrite_reads(scope, edit, self.rules, needs[scope])
-            if self.rules.options.merge == "all" and not scope.sealed:
+            if self.rules.options.merge == "all" and not scope.why_not_rewritten:
                 self.entries += share_constants(scope, edit, needs[scope])
             callers: dict[str, NodeDef] = {}
             for call in scope.calls:
@@ -87,7 +87,7 @@ class Rewrite:
                 renamed[scope] = function.signature.name
 
     def renamed(self, function: FunctionDef) -> FunctionDef:
-        """Names a new function after its contents, so that equal ones are one."""
+        """Names a new function after its contents, so that equal functions are stored once."""
         contents = function.SerializeToString(deterministic=True), self.rules.options.salt.encode()
         function.signature.name += f"_merged_{digest(contents)}"
         return function
@@ -105,7 +105,7 @@ class Rewrite:
 
 
 def needed_by(function: Scope, fetches: frozenset[str]) -> Needs:
-    """Whatever needs a function needs all of its live nodes."""
+    """The fetches that need a function need every node that a call of it runs."""
     return lambda name: fetches if name in function.view.live else _UNNEEDED
 
 

@@ -8,7 +8,7 @@ from shared_vars.rewrite import Mode
 from shared_vars.saved_models import inspecting, locating, reading, rewriting, verifying, writing
 from shared_vars.saved_models.errors import SavedModelError
 
-_UNSUITED = (
+_SERVING_ONLY = (
     "The merged model is for serving. It no longer suits TFLite, ONNX or freezing: "
     "convert the source instead."
 )
@@ -23,13 +23,15 @@ def merge(src: str, dst: str, *, mode: Mode, device_type: str, verify: bool) -> 
     source = reading.read(src)
     writing.check_destination(dst, src, source.directory)
     merged, tag_sets = rewriting.merge_model(source.proto, mode, device_type)
-    with writing.staged(merged, source.directory, dst) as staging:
-        checks = verifying.verify(source, staging) if verify else []
+    with writing.staged(merged, source, dst) as copy:
+        checks = verifying.verify(source, copy.directory) if verify else []
 
     for tag_set in tag_sets:
         print(inspecting.summary(tag_set))
     for file in reading.missing_assets(source):
         print(f"The source lists an asset that it does not have: {file}")
+    if copy.left_out:
+        print("Left out:", *(f"  {path}: {why}" for path, why in copy.left_out.items()), sep="\n")
     if not verify:
         print("The result was not loaded or compared with the source (--noverify).")
     for heading, tried in (("Outputs compared with the source's:", True), ("Not tried:", False)):
@@ -41,7 +43,7 @@ def merge(src: str, dst: str, *, mode: Mode, device_type: str, verify: bool) -> 
         if lines:
             print(heading, *lines, sep="\n")
     if any(tag_set.report.changed for tag_set in tag_sets):
-        print(f"Wrote {dst}", _UNSUITED, sep="\n")
+        print(f"Wrote {dst}", _SERVING_ONLY, sep="\n")
     else:
         print(f"Wrote {dst}, with the source's graph unchanged.")
 

@@ -21,8 +21,8 @@ from shared_vars.saved_models.reading import Source
 IDENTICAL, CLOSE = "identical", "equal but for rounding"
 
 _TIMEOUT_MS = 120_000  # A signature may wait for ever on a queue.
-# Ops that must not run on made-up inputs, by the start of their names.
-_OUTSIDE = ("Save", "Write", "MergeV2Checkpoints", "CreateSummary", "Rpc", "DatasetToTFRecord")
+# Name prefixes of the ops that write files or call servers. They must not run on made-up inputs.
+_WRITING_OPS = ("Save", "Write", "MergeV2Checkpoints", "CreateSummary", "Rpc", "DatasetToTFRecord")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class _LoadError(Exception):
 def verify(source: Source, merged: str) -> list[Check]:
     """Raises a SavedModelError unless the model in the directory `merged` behaves as `source`.
 
-    One model is in memory at a time.
+    At least one signature must show that it does. One model is in memory at a time.
     """
     checks, failures = [], []
     with _loadable(source) as original:
@@ -66,29 +66,35 @@ def verify(source: Source, merged: str) -> list[Check]:
             f"Cannot check the result, because {source.directory} itself does not load: "
             f"{failures[0]}. If it needs custom ops or more memory, pass --noverify."
         ) from failures[0]
+    if not any(check.tried for check in checks):
+        reasons = "; ".join(f"{check.signature}: {check.outcome}" for check in checks)
+        raise SavedModelError(
+            "Nothing was written, because no signature could be tried "
+            f"({reasons or 'the model has none'}). To write the copy unchecked, pass --noverify."
+        )
     return checks
 
 
 def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check]:
     with _session(original, meta_graph) as session:
-        calls, expected, untried, random = _explore(session, meta_graph)
+        calls, expected, untried, random = _run_source(session, meta_graph)
         devices = variable_devices.in_session(session, meta_graph)
     del session  # Closing it does not free its variables.
     try:
         actual, new_devices = _replay(merged, meta_graph, calls)
     except _LoadError as error:
-        raise _defect(f"does not load in a Session ({error})") from error
+        raise _merge_bug(f"does not load in a Session ({error})") from error
 
     for name, device in devices.items():
         if new_devices.get(name, device) != device:
-            raise _defect(f"moves variable {name!r} from {device} to {new_devices[name]}")
+            raise _merge_bug(f"moves variable {name!r} from {device} to {new_devices[name]}")
     outcomes = _outcomes(calls, expected, actual)
     differing = [name for name, outcome in outcomes.items() if outcome not in (IDENTICAL, CLOSE)]
     if differing:
         again = _outcomes(calls, expected, _replay(original, meta_graph, calls)[0])
         for name in differing:
             if name not in random and again[name] in (IDENTICAL, CLOSE):
-                raise _defect(f"{outcomes[name]} in signature {name!r}")
+                raise _merge_bug(f"{outcomes[name]} in signature {name!r}")
             untried[name] = "the source's own outputs change from run to run"
     tags = references.label(meta_graph)
     return [
@@ -97,7 +103,7 @@ def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check
     ]
 
 
-def _explore(
+def _run_source(
     session: Any, meta_graph: MetaGraphDef
 ) -> tuple[list[_Call], list[Any], dict[str, str], set[str]]:
     """Finds inputs that each signature accepts, then runs all again to show what they wrote.
@@ -110,10 +116,13 @@ def _explore(
     calls, results, accepted, untried, random = [], [], [], {}, set()
     for name, signature in references.signatures(meta_graph).items():
         fetches = references.tensors(info for _, info in sorted(signature.outputs.items()))
+        if not fetches:
+            untried[name] = "it has no outputs to compare"
+            continue
         nodes = list(reached(graph, fetches, library.get))
         if any(is_unseeded(node) for _, node in nodes):
             random.add(name)
-        if op := next((node.op for _, node in nodes if node.op.startswith(_OUTSIDE)), None):
+        if op := next((node.op for _, node in nodes if node.op.startswith(_WRITING_OPS)), None):
             untried[name] = f"it acts outside the model ({op})"
             continue
         try:
@@ -192,10 +201,10 @@ def _check_eager_load(meta_graph: MetaGraphDef, original: str, merged: str) -> N
             errors.append(error)
     if len(errors) == 1:
         (cause,) = errors
-        raise _defect(f"does not open in tf.saved_model.load ({one_line(cause)})") from cause
+        raise _merge_bug(f"does not open in tf.saved_model.load ({one_line(cause)})") from cause
 
 
-def _defect(what: str) -> SavedModelError:
+def _merge_bug(what: str) -> SavedModelError:
     return SavedModelError(
         f"The merged model {what}, so it was not written. This is a bug in shared_vars."
     )
@@ -209,7 +218,7 @@ def _session(directory: str, meta_graph: MetaGraphDef) -> Iterator[Any]:
         try:
             with graph.as_default():
                 v1.saved_model.load(session, list(meta_graph.meta_info_def.tags), directory)
-        except Exception as error:  # As above.
+        except Exception as error:  # TensorFlow's importer raises errors of many types.
             raise _LoadError(one_line(error)) from error
         yield session
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import threading
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -24,6 +25,7 @@ class Record:
     variable: Any
     traits: Traits
     shared_with: dict[int, str] = dataclasses.field(default_factory=dict)  # Device: evidence.
+    adaptable_owners: list[weakref.ref[Any]] = dataclasses.field(default_factory=list)
 
 
 class SiteTree:
@@ -63,7 +65,7 @@ class Family:
     """Records whose paths differ in counters alone."""
 
     def __init__(self) -> None:
-        self.everyone = SiteTree()
+        self.members = SiteTree()
         self._words: list[Words] = []  # Of each record.
         self._known: set[tuple[int, str]] = set()
         # For each set of positions that a request has asked about: the records by the words there.
@@ -71,7 +73,7 @@ class Family:
 
     def add(self, record: Record, path: str) -> None:
         words = words_of(path, record.request)
-        self.everyone.add(record)
+        self.members.add(record)
         self._words.append(words)
         self._known.update(words.items())
         for positions in self._groups:
@@ -93,7 +95,7 @@ class Family:
         positions = tuple(words)
         if positions not in self._groups:
             self._groups[positions] = collections.defaultdict(SiteTree)
-            for record, its_words in zip(self.everyone.records, self._words):
+            for record, its_words in zip(self.members.records, self._words):
                 self._group(positions, record, its_words)
         return self._groups[positions].get(tuple(words.values()))
 
@@ -112,13 +114,14 @@ class Index:
         self._list_lengths: dict[Hashable, set[int | None]] = collections.defaultdict(set)
         self._fallbacks_indexed = 0
 
-    def add(self, request: Request, variable: Any) -> None:
+    def add(self, request: Request, variable: Any) -> Record:
         record = Record(len(self.records), request, variable, traits_of(variable))
         self.records.append(record)
         self._families[names.without_counters(request.path)].add(record, request.path)
         for count, place in enumerate(request.places, 1):
             self._by_place[_place_key(request, count)].add(record)
             self._list_lengths[place.holder, place.name].add(place.length)
+        return record
 
     def live_records(self) -> list[Record]:
         return [record for record in self.records if record.variable is not None]
@@ -150,12 +153,12 @@ class Index:
         family = self._families.get(("tower", names.without_counters(request.tower_path)))
         return None if family is None else (family, request.tower_path)
 
-    def kept_alike(self, request: Request) -> SiteTree | None:
+    def in_same_places(self, request: Request) -> SiteTree | None:
         """The records whose owners were kept in the most of the same places as the request's."""
         found = None
         for count, place in enumerate(request.places, 1):
             tree = self._by_place.get(_place_key(request, count))
-            # In a list that grew as its layers were built, an index only repeats the order.
+            # If a list grew as its layers were built, an index says no more than creation order.
             if tree is None or len(self._list_lengths[place.holder, place.name]) > 1:
                 break
             found = tree
