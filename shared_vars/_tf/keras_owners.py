@@ -20,11 +20,6 @@ def is_imported() -> bool:
     return "keras.src.backend.tensorflow.trainer" in sys.modules
 
 
-def seeds_in_python(module: str) -> bool:
-    """Whether it is a module of Keras that takes a seed from `random` when it is given none."""
-    return module.startswith(("keras.src.initializers", "keras.src.layers", "keras.src.random"))
-
-
 def building() -> list[Any]:
     """The layers, seed generators, metrics and optimizers being built or run, outermost first."""
     state = sys.modules.get("keras.src.backend.common.global_state")

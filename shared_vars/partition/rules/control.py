@@ -78,9 +78,7 @@ def _cond(node: Node) -> list[Any]:
             return lambda: [tf.constant(0), schedules[at].run(mesh, captured[at])]
 
         choice, branches = _agreed(mesh, schedules, given[0]), [*map(branch, range(len(schedules)))]
-        chosen = (
-            tf.switch_case(choice, branches) if is_case else tf.cond(choice, *branches)
-        )
+        chosen = tf.switch_case(choice, branches) if is_case else tf.cond(choice, *branches)
         return chosen[1]
 
     return _choice(node, programs, results, [node.whole(0)], build)
