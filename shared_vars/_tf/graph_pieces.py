@@ -14,7 +14,6 @@ from tensorflow.python.framework import (
     auto_control_deps_utils,
     c_api_util,
     func_graph,
-    function_def_to_graph,
     ops,
 )
 from tensorflow.python.ops import handle_data_util
@@ -41,18 +40,21 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> A
         node.attr.pop(name, None)
     for name, value in attributes.items():
         node.attr[name].CopyFrom(value)
-    for value in node.attr.values():
-        for function in (value.func, *value.list.func):
-            if function.name:
-                graph._add_function_recursive(_function(op.graph, function.name))
+    called = [x.name for value in node.attr.values() for x in (value.func, *value.list.func)]
+    for name in filter(None, [*called, op.type * op.graph._is_function(op.type)]):
+        function = _function(op.graph, name)
+        if isinstance(function, atomic_function.AtomicFunction):
+            graph._add_function_recursive(function)
+        else:
+            function.add_to_graph(graph)
     inputs = [x if x.graph is graph else graph.capture(x) for x in inputs]
     made = ops._create_c_op(graph, node, inputs, [], op.op_def, extract_traceback=False)
     return graph._create_op_from_tf_operation(made, compute_device=False)
 
 
 def body_of(op: Any, function: Any) -> Any:
-    """The graph of a function that one of `op`'s attributes names."""
-    return _graph_of(_function(op.graph, function.name))
+    """The graph of a function that one of `op`'s attributes names. A TF1 Defun has none."""
+    return getattr(_function(op.graph, function.name), "graph", None)
 
 
 def is_compiled_call(op: Any) -> bool:
@@ -61,17 +63,6 @@ def is_compiled_call(op: Any) -> bool:
     return any(
         "_XlaMustCompile" in x and x["_XlaMustCompile"].b for x in (op.node_def.attr, attributes)
     )
-
-
-def called_directly(op: Any) -> Any:
-    """If `op`'s type is the name of a function, that function's graph. Else None."""
-    return _graph_of(op.graph._get_function(op.type)) if op.graph._is_function(op.type) else None
-
-
-def _graph_of(function: Any) -> Any:
-    if isinstance(function, atomic_function.AtomicFunction):
-        return function.graph
-    return function_def_to_graph.function_def_to_graph(function.definition)  # TF1's Defun.
 
 
 def _function(graph: Any, name: str) -> Any:
@@ -142,7 +133,7 @@ class Piece:
                     )
         self._outputs = [(x.dtype, x.shape) for x in outputs]
         self._read_only, self._stateful = sorted(read_only), definition.signature.is_stateful
-        self._function = self._registered(definition, list(graph._functions.values()))
+        self._function = self._registered(definition, _called(body))
 
     def definitions(self) -> list[FunctionDef]:
         """The function, and then those that it may call."""
@@ -203,3 +194,11 @@ def variable_spec(handle: Any) -> tf.TensorSpec | None:
     """The dtype and shape of the variable behind a handle, if the handle tells them."""
     held = handle_data_util.get_resource_handle_data(handle).shape_and_type
     return tf.TensorSpec(held[0].shape, held[0].dtype) if held else None
+
+
+def _called(body: Sequence[Any]) -> list[Any]:
+    """The functions that some ops may call, at any depth."""
+    graph = body[0].graph
+    calls = any(x.type in ("func", "list(func)") for op in body for x in op.op_def.attr)
+    calls = calls or any(graph._is_function(op.type) for op in body)
+    return list(graph._functions.values()) if calls else []

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import func_graphs, graph_pieces
+from shared_vars._tf import func_graphs
 from shared_vars.partition.programs.facts import Facts
 from shared_vars.partition.programs.layouts import WHOLE
 from shared_vars.partition.programs.nodes import Node, Unknown
@@ -60,9 +60,6 @@ def _by_rule(node: Node) -> Sequence[Value]:
         return signatures.apply(node, found)
     if found is not None:
         return found
-    body = graph_pieces.called_directly(node.op)
-    if body is not None:
-        return walk(node.program, body, node.inputs, node.wanted)
     if func_graphs.is_stateful(node.op) or kind.startswith(("EagerPyFunc", "PyFunc")):
         return state.run_with_state(node)
     return node.run_whole()

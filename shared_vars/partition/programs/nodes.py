@@ -57,7 +57,7 @@ class Node:
         return self.op.get_attr(name)
 
     def dims(self, at: int) -> tuple[Dim, ...]:
-        """An input's lengths. Like the next three methods, it raises `Unknown` if it cannot say."""
+        """An input's lengths. Like the next five methods, it raises `Unknown` if it cannot say."""
         dims = self.inputs[at].dims
         if dims is None:
             raise Unknown
@@ -87,6 +87,13 @@ class Node:
         if not all(-rank <= axis < rank for axis in axes):
             raise Unknown
         return [axis % rank for axis in axes]
+
+    def body(self, function: Any) -> Any:
+        """The graph of a function that an attribute names."""
+        graph = graph_pieces.body_of(self.op, function)
+        if graph is None:
+            raise Unknown
+        return graph
 
     def whole(self, at: int) -> Any:
         return self.inputs[at].get(WHOLE, self.need)

@@ -51,7 +51,7 @@ def _unused(node: Node) -> list[Value]:
 
 @rule("PartitionedCall StatefulPartitionedCall")
 def _call(node: Node) -> list[Any]:
-    body = graph_pieces.body_of(node.op, node.attr("f"))
+    body = node.body(node.attr("f"))
     if node.program.options.compiled or not graph_pieces.is_compiled_call(node.op):
         return node.walk(node.program, body, node.inputs, node.wanted)
     program = Program(dataclasses.replace(node.program.options, compiled=True), node.program)
@@ -70,7 +70,7 @@ def _cond(node: Node) -> list[Any]:
     programs, results = [], []
     for name in names:
         programs.append(Program(node.program.options, node.program))
-        body = graph_pieces.body_of(node.op, name)
+        body = node.body(name)
         results.append(node.walk(programs[-1], body, node.inputs[1:], node.wanted))
 
     def build(mesh: Any, schedules: list[Schedule], given: Parts, captured: list[Parts]) -> Parts:
@@ -150,7 +150,7 @@ class _Carried:
 
 @rule("StatelessWhile While")
 def _loop(node: Node) -> list[Any]:
-    test, body = (graph_pieces.body_of(node.op, node.attr(x)) for x in ("cond", "body"))
+    test, body = (node.body(node.attr(x)) for x in ("cond", "body"))
     carried = {
         at: _Carried(x.layout, _at_entry(x.facts))
         for at, x in enumerate(node.inputs)
