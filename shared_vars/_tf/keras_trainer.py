@@ -144,6 +144,10 @@ def has_own_step(model: Any) -> bool:
     return any(getattr(step, "__module__", None) != _TRAINER for step in steps)
 
 
+def has_call(model: Any) -> bool:
+    return type(model).call is not sys.modules["keras"].Model.call
+
+
 def declared_batch_sizes(model: Any) -> list[int]:
     """The numbers of rows that the model's input layers have fixed."""
     inputs = (x for x in model._flatten_layers() if type(x).__name__ == "InputLayer")

@@ -53,6 +53,8 @@ def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: An
     A step of the user's may use its batch in any other way, and the model may have no `call` at
     all. If that call fails, the step builds what it uses, as it does on one device.
     """
+    if keras_trainer.has_own_step(model) and not keras_trainer.has_call(model):
+        return None
     try:
         if not any(map(_is_composite, tf.nest.flatten(data_batch))):
             return stock(iterator=iterator, data_batch=data_batch)
