@@ -22,9 +22,8 @@ def on_one_device(name, **options):
 
 
 def kinds(strategy):
-    return {
-        x.kind for run in strategy.tracing_report().runs for x in run.exchanges if x.op != "result"
-    }
+    exchanges = [x for run in strategy.tracing_report().runs for x in run.exchanges]
+    return {x.kind for x in exchanges if x.op != "result"}
 
 
 def exchange_count(run):
