@@ -15,6 +15,7 @@ _HOMES = {
     "VariableStore": "sharing.store",
     "canonicalize_name": "sharing.names",
     "check_replicas": "replica_check",
+    "check_step": "step_check",
     "explain": "functions.function",
     "function": "functions.function",
     "load": "saved_models.loading",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from shared_vars.sharing.names import canonicalize_name as canonicalize_name
     from shared_vars.sharing.store import VariableStore as VariableStore
     from shared_vars.sharing.store import make_fn as make_fn
+    from shared_vars.step_check import check_step as check_step
     from shared_vars.strategies.devices import split_cpu as split_cpu
     from shared_vars.strategies.mirrored import MirroredStrategy as MirroredStrategy
     from shared_vars.strategies.mixin import StrategyMixin as StrategyMixin

@@ -202,3 +202,8 @@ def _called(body: Sequence[Any]) -> list[Any]:
     calls = any(x.type in ("func", "list(func)") for op in body for x in op.op_def.attr)
     calls = calls or any(graph._is_function(op.type) for op in body)
     return list(graph._functions.values()) if calls else []
+
+
+def position(op: Any) -> int:
+    """Grows with each op that is made in a graph."""
+    return op._id

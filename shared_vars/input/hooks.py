@@ -14,7 +14,8 @@ import tensorflow as tf
 
 from shared_vars._tf import autograph, distributed_input, keras_trainer
 from shared_vars._tf.classes import added, mix_in
-from shared_vars.input import empty_shares, first_batch, readers
+from shared_vars.input import empty_shares, first_batch, read_ahead, readers
+from shared_vars.partition.mesh import Mesh
 
 
 def specialized(distributed: Any) -> Any:
@@ -41,10 +42,10 @@ class _Dataset(Iterable[Any]):
             self._strategy.extended.shared_vars_adopt(caller.model)
         if caller is not None and caller.peeks:
             return first_batch.peek(self._strategy, caller, self, _Dataset._iterate_on_host)
-        return self._iterate()
+        return self._iterate(for_keras=caller is not None)
 
     @added
-    def _iterate(self: Any, on_host: bool = False) -> Any:
+    def _iterate(self: Any, on_host: bool = False, for_keras: bool = False) -> Any:
         shares = distributed_input.shares_of(self)
         options = self._options or tf.distribute.InputOptions()
         per_worker = tf.distribute.InputReplicationMode.PER_WORKER
@@ -76,6 +77,10 @@ class _Dataset(Iterable[Any]):
         mix_in(iterator, EagerIterator)
         wrap = distributed_input.always_wraps(self._strategy)
         iterator._reader = readers.Reader(sources, devices, wrap)
+        iterator._cluster = None
+        if self._strategy.extended._in_multi_worker_mode():
+            mesh = Mesh.of(self._strategy)
+            iterator._cluster = read_ahead.ClusterReader(iterator._reader, mesh, for_keras)
         return iterator
 
     @added
@@ -96,31 +101,26 @@ class EagerIterator(Iterator[Any]):
     """For a distributed iterator. It decides in Python what TensorFlow's decides with ops."""
 
     _reader: readers.Reader
+    _cluster: read_ahead.ClusterReader | None
 
     @autograph.unconverted
     def get_next(self: Any, name: str | None = None) -> Any:
         if not distributed_input.is_synchronous() or not self._in_own_context():
             return super().get_next(name)  # type: ignore[misc]
-        shares = self._reader.read()
-        if self._enable_get_next_as_optional:
-            found = self._any_worker_has(shares)
-        else:
-            found = self._reader.is_full(shares)
-        if not found:
-            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
-        return self._reader.batch(shares)
+        for batch in self._next(needs_all=not self._enable_get_next_as_optional):
+            return batch
+        raise tf.errors.OutOfRangeError(None, None, "End of sequence")
 
     @autograph.unconverted
     def get_next_as_optional(self: Any) -> Any:
         if not distributed_input.is_synchronous():
             return super().get_next_as_optional()  # type: ignore[misc]
-        shares = self._reader.read()
-        if self._cardinality == tf.data.INFINITE_CARDINALITY:
-            if not self._reader.is_full(shares):  # An endless repeat of nothing ends.
-                raise tf.errors.OutOfRangeError(None, None, "End of sequence")
-        elif not self._any_worker_has(shares):
-            return tf.experimental.Optional.empty(self._element_spec)
-        return Present(self._reader.batch(shares))
+        is_endless = self._cardinality == tf.data.INFINITE_CARDINALITY
+        for batch in self._next(needs_all=is_endless):
+            return Present(batch)
+        if is_endless:  # An endless repeat of nothing ends.
+            raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+        return tf.experimental.Optional.empty(self._element_spec)
 
     @functools.cached_property
     def shared_vars_argument(self: Any) -> Any:
@@ -136,11 +136,16 @@ class EagerIterator(Iterator[Any]):
         )
 
     @added
-    def _any_worker_has(self: Any, shares: Any) -> bool:
-        if not self._strategy.extended._in_multi_worker_mode():
-            return bool(shares)
-        count = tf.constant([[len(shares)]], tf.int64)
-        return bool(self._strategy.reduce("SUM", count, axis=None))
+    def _next(self: Any, needs_all: bool) -> list[Any]:
+        """The next batch, in a list, or an empty list at the end of the data.
+
+        With `needs_all`, TensorFlow knows that every replica's data ends at once.
+        """
+        if self._cluster is not None and (self._cluster.reads_ahead or not needs_all):
+            return self._cluster.next()
+        shares = self._reader.read()
+        found = self._reader.is_full(shares) if needs_all else shares
+        return [self._reader.batch(shares)] if found else []
 
 
 class _HostIterator(Iterator[Any]):

@@ -22,9 +22,9 @@ class Reader:
 
     def __init__(self, iterators: Sequence[Any], devices: Sequence[str], wrap: bool) -> None:
         self._iterators, self._devices, self._wrap = iterators, devices, wrap
-        self._spec = iterators[0].element_spec
+        self.spec = iterators[0].element_spec
         self._shared = len(iterators) > 1 and iterators[0] is iterators[1]
-        self._dense = all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(self._spec))
+        self._dense = all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(self.spec))
 
     def read(self) -> list[list[Any]]:
         """The leaves of each replica's next share. The list stops where the data does."""
@@ -44,7 +44,7 @@ class Reader:
         """The distributed batch. Replicas for which `read` found nothing get empty shares."""
         shares = [*shares, *map(self._empty, self._devices[len(shares) :])]
         leaves = map(distributed_input.PerReplica, zip(*shares)) if self._wrap else shares[0]
-        return tf.nest.pack_sequence_as(self._spec, list(leaves))
+        return tf.nest.pack_sequence_as(self.spec, list(leaves))
 
     def _leaves(self, iterator: Any, device: str) -> list[Any]:
         if self._dense and self._shared:
@@ -56,11 +56,11 @@ class Reader:
                 tensors = [distributed_input.moved(tensor, device) for tensor in tensors]
             if self._dense:
                 return tensors
-            return tf.nest.flatten(distributed_input.decoded(self._spec, tensors))
+            return tf.nest.flatten(distributed_input.decoded(self.spec, tensors))
 
     def _empty(self, device: str) -> list[Any]:
         with tf.device(device):
-            return tf.nest.flatten(distributed_input.empty_share(self._spec))
+            return tf.nest.flatten(distributed_input.empty_share(self.spec))
 
 
 class HostShares:

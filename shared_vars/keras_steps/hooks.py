@@ -121,10 +121,10 @@ def _fetches_outside(function: Any, iterator: Any) -> bool:
         return False
     strategy = model.distribute_strategy
     is_a_cluster = distribute.replica_count(strategy) > len(strategy.extended.worker_devices)
-    compares = is_a_cluster or routes.may_be_padded_apart(strategy, iterator.element_spec)
-    return model.steps_per_execution == 1 or (
-        compares and routes.is_partitioned(strategy, model, function._step_name)
-    )
+    if model.steps_per_execution == 1 or is_a_cluster:
+        return True
+    may_differ = routes.may_be_padded_apart(strategy, iterator.element_spec)
+    return may_differ and routes.is_partitioned(strategy, model, function._step_name)
 
 
 def _fetch_and_step(steps: keras_steps.Steps, iterator: Any) -> Any:

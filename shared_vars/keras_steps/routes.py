@@ -217,6 +217,23 @@ def run(strategy: Any, fn: Any, args: Any, kwargs: Any, on_replicas: Callable[[]
     return step.call(args[0], on_replicas, distributed)
 
 
+def traced_train_step(model: Any, batch: Any) -> tuple[partition.Partitioned, Any]:
+    """A model's partitioned `train_step`, and its trace for a batch.
+
+    Raises:
+        ValueError: The step is written for replicas.
+    """
+    strategy = model.distribute_strategy
+    function = Step(strategy, model, "train_step", model.train_step, runs_python=False).function
+    with contextlib.suppress(_WrittenForReplicas):
+        if is_partitioned(strategy, model, "train_step") or distribute.replica_count(strategy) == 1:
+            return function, function.concrete_function(batch)
+    raise ValueError(
+        f"The train_step of {model.name!r} runs on each replica apart, because it is written for "
+        "replicas or the strategy's options say so. One device cannot run it for comparison."
+    )
+
+
 def _as_result_of_run(strategy: Any, value: Any, name: str, by_keras: bool) -> Any:
     """A whole result, in a form that the caller's reduction or gather gives back unchanged."""
     local = len(strategy.extended.worker_devices)

@@ -64,7 +64,7 @@ class Batch:
         if (self.roles, self.repeated) != (other.roles, other.repeated):
             return None
         specs = [a.most_specific_common_supertype([b]) for a, b in zip(self.specs, other.specs)]
-        if any(x is None or (_rank(x) != _rank(y)) for x, y in zip(specs, self.specs)):
+        if any(x is None or (rank_of(x) != rank_of(y)) for x, y in zip(specs, self.specs)):
             return None
         counts = self.counts if self.counts == other.counts else None
         if counts is None:
@@ -87,7 +87,8 @@ def with_rows(spec: Any, rows: int | None, rest: Sequence[Any] | None = None) ->
     return (tf.TensorSpec if isinstance(spec, tf.TensorSpec) else type(spec))(shape, spec.dtype)
 
 
-def _rank(spec: Any) -> int | None:
+def rank_of(spec: Any) -> int | None:
+    """The rank of what can have rows: a dense, ragged or sparse tensor."""
     is_tensor = isinstance(spec, (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec))
     return spec.shape.rank if is_tensor and spec.dtype not in (tf.resource, tf.variant) else None
 
@@ -105,13 +106,13 @@ def _roles(arguments: Sequence[Any]) -> tuple[Role, ...]:
     is_shares = [isinstance(x, distributed_input.PerReplica) for x in arguments]
     specs = [tf.type_spec_from_value(parts_of(x)[0]) for x in arguments]
     if any(is_shares):
-        if not all(_rank(spec) for spec, shares in zip(specs, is_shares) if shares):
+        if not all(rank_of(spec) for spec, shares in zip(specs, is_shares) if shares):
             raise UnevenShares("the replicas have values of their own that have no rows")
         return tuple(Role.SHARES if x else Role.WHOLE for x in is_shares)
-    first = next((x for x in specs if _rank(x)), None)
+    first = next((x for x in specs if rank_of(x)), None)
 
     def has_the_rows(spec: Any) -> bool:
-        is_known = first is not None and first.shape[0] is not None and _rank(spec)
+        is_known = first is not None and first.shape[0] is not None and rank_of(spec)
         return spec is first or bool(is_known and spec.shape[0] == first.shape[0])  # type: ignore[union-attr]
 
     return tuple(Role.DEALT if has_the_rows(x) else Role.WHOLE for x in specs)

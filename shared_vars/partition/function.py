@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import zlib
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,8 +17,14 @@ from shared_vars.partition import batches, dealing, tracing
 from shared_vars.partition.arguments import Arguments
 from shared_vars.partition.batches import Batch, Role
 from shared_vars.partition.mesh import Mesh
+from shared_vars.workers import bulletin
 
 _MOST_SHAPES = 1024
+
+
+class _Trace(NamedTuple):
+    concrete: Any
+    digest: int  # Of the step's name and its exchanges.
 
 
 class Partitioned:
@@ -50,15 +57,15 @@ class Partitioned:
         on_question: Callable[[str], None] | None = None,
         inspect: Callable[[Any], None] | None = None,
     ) -> None:
-        self.strategy, self._fn, self._mesh = strategy, fn, Mesh(strategy)
+        self.strategy, self._fn, self._mesh = strategy, fn, Mesh.of(strategy)
         self._compiled, self._relaxes = compiled, relaxes
         self._hides_from_tapes = hides_from_tapes
         self._name = name or getattr(fn, "__name__", type(fn).__name__)
         self._on_question, self._inspect = on_question, inspect
         self.leaves_rows_open = False
         self.failed_in_users_code = False
-        self._traces: dict[Hashable, dict[Batch, Any]] = {}
-        self._chosen: dict[Hashable, tuple[Any, Batch, list[Any]]] = {}
+        self._traces: dict[Hashable, dict[Batch, _Trace]] = {}
+        self._chosen: dict[Hashable, tuple[_Trace, Batch, list[Any]]] = {}
 
     @autograph.unconverted
     @functions.filter_traceback
@@ -72,16 +79,25 @@ class Partitioned:
         arguments = Arguments(args, kwargs)
         if not tf.executing_eagerly():
             batch = batches.observe(self._mesh, arguments.tensors)
-            return self._build(arguments, batch)
+            return self._build(arguments, batch)[0]
         if tf.config.functions_run_eagerly():
             return self.run_eagerly(*args, **kwargs)
-        concrete, inputs = self._choose(arguments)
+        source = bulletin.source_of(arguments.tensors)
+        trace, inputs = self._choose(arguments, source)
+        if source is not None:
+            board = bulletin.bulletin_of(self.strategy)
+            note = board.note(trace.digest, source, _line_length(source))
+            inputs.append(tf.constant(note, tf.int64))
         with one_device.stop_recording() if self._hides_from_tapes else contextlib.nullcontext():
-            return function_calls.call_flat(concrete, inputs)
+            results, notes = function_calls.call_flat(trace.concrete, inputs)
+        if source is not None:
+            board.read(notes.numpy(), source)
+        return results
 
     def concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
         """The trace that a call with these arguments would run."""
-        return self._choose(Arguments(args, kwargs))[0]
+        arguments = Arguments(args, kwargs)
+        return self._choose(arguments, bulletin.source_of(arguments.tensors))[0].concrete
 
     def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the function's Python on the whole batch, on the first device."""
@@ -107,6 +123,9 @@ class Partitioned:
 
     def _census(self, arguments: Arguments) -> Any:
         """The table that `batches.from_census` takes."""
+        source = bulletin.source_of(arguments.tensors)
+        if source is not None:
+            return source.census
         line = batches.census(arguments.tensors)
         if self._mesh.workers == 1:
             return np.array([[*map(int, line), 0]])
@@ -114,48 +133,58 @@ class Partitioned:
             [*map(int, line), int(batches.fingerprint(arguments.tensors))]
         )
 
-    def _choose(self, arguments: Arguments) -> tuple[Any, list[Any]]:
-        """The trace for these arguments, and its inputs."""
+    def _choose(self, arguments: Arguments, source: Any) -> tuple[_Trace, list[Any]]:
+        """The trace for these arguments, and its inputs apart from the worker's note."""
         table = None if self._mesh.workers == 1 and arguments.are_dense else self._census(arguments)
         summary = None if table is None else (table[:, :-1].tobytes(), len({*table[:, -1]}) == 1)
-        key = arguments.structure, arguments.types, summary
+        kind = arguments.structure, 0 if source is None else bulletin.HEADER + _line_length(source)
+        key = kind, arguments.types, summary
         if key not in self._chosen:
             table = self._census(arguments) if table is None else table
             batch = batches.from_census(arguments.tensors, table, len(self._mesh.devices))
-            concrete, traced_for = self._trace_for(arguments, batch)
+            traces = self._traces.setdefault(kind, {})
+            general = self._generalized(batch, list(traces))
+            if general not in traces:
+                traces[general] = self._trace(arguments, general, kind[1])
             if len(self._chosen) >= _MOST_SHAPES:
                 self._chosen.clear()
-            counts = [tf.constant(batch.counts)] if traced_for.counts is None else []
-            self._chosen[key] = concrete, batch, counts
-        concrete, batch, counts = self._chosen[key]
-        return concrete, [*arguments.flat(batch), *counts]
+            counts = [tf.constant(batch.counts)] if general.counts is None else []
+            self._chosen[key] = traces[general], batch, counts
+        trace, batch, counts = self._chosen[key]
+        return trace, [*arguments.flat(batch), *counts]
 
-    def _trace_for(self, arguments: Arguments, batch: Batch) -> tuple[Any, Batch]:
-        traces = self._traces.setdefault(arguments.structure, {})
+    def _generalized(self, batch: Batch, traced: list[Batch]) -> Batch:
+        """What to trace for. It depends only on the batches so far, so all workers choose alike."""
+        if not any(batch.counts):
+            return batch
         if self.leaves_rows_open:
             batch = batch.relaxed(dataclasses.replace(batch, counts=None)) or batch
-        if batch not in traces and self._relaxes and any(batch.counts):
-            suitable = [x for x in traces if x.relaxed(batch) == x]
-            for other in () if suitable else traces:
-                batch = other.relaxed(batch) or batch
-            batch = suitable[0] if suitable else batch
-        if batch not in traces:
-            traces[batch] = self._trace(arguments, batch)
-            self._chosen.clear()
-        return traces[batch], batch
+        if batch in traced or not self._relaxes:
+            return batch
+        suitable = next((x for x in traced if x.relaxed(batch) == x), None)
+        for other in () if suitable else traced:
+            batch = other.relaxed(batch) or batch
+        return suitable or batch
 
-    def _trace(self, arguments: Arguments, batch: Batch) -> Any:
-        specs = arguments.specs(batch, self._mesh)
+    def _trace(self, arguments: Arguments, batch: Batch, note_length: int) -> _Trace:
+        mesh, digests = self._mesh, []
 
-        def step(tensors: list[Any], counts: Any) -> Any:
+        def step(tensors: list[Any], counts: Any, note: Any) -> Any:
             known = batch if counts is None else dataclasses.replace(batch, counts=counts)
-            return self._build(arguments.with_tensors(tensors), known)
+            results, built = self._build(arguments.with_tensors(tensors), known, note)
+            digests.append(zlib.crc32(f"{self._name} {built.summary()}".encode()))
+            return results, built.notes
 
-        step.__name__ = step.__qualname__ = self._name
-        counts = tf.TensorSpec([self._mesh.replicas], tf.int32) if batch.counts is None else None
-        return function_calls.traced_once(step, specs, counts)
+        counts = tf.TensorSpec([mesh.replicas], tf.int32) if batch.counts is None else None
+        note = tf.TensorSpec([note_length], tf.int64) if note_length else None
+        concrete = function_calls.traced_once(step, arguments.specs(batch, mesh), counts, note)
+        if mesh.workers > 1:  # Or they would wait for ever, each in an exchange of its own.
+            bulletin.require_same_step(mesh.eager_table(digests[-1:])[:, 0])
+        return _Trace(concrete, digests[-1])
 
-    def _build(self, arguments: Arguments, batch: Batch) -> Any:
+    def _build(
+        self, arguments: Arguments, batch: Batch, note: Any = None
+    ) -> tuple[Any, tracing.Built]:
         """Builds the partitioned function in the current graph, and returns its results."""
         strategy, step = self.strategy, autograph.always_converted(self._fn)
 
@@ -170,7 +199,7 @@ class Partitioned:
             self._inspect(graph)
         with one_device.across_replicas(strategy):
             built = tracing.build(
-                strategy, self._mesh, graph, batch, arguments.tensors, self._compiled
+                strategy, self._mesh, graph, batch, arguments.tensors, self._compiled, note
             )
         run = tracing_report.TracedRun(
             self._name,
@@ -181,4 +210,9 @@ class Partitioned:
             exchanges=tracing.described(strategy, built.schedule),
         )
         tracing_report.record(strategy, run)
-        return one_device.results(graph, built.outputs)
+        return one_device.results(graph, built.outputs), built
+
+
+def _line_length(source: bulletin.Source) -> int:
+    """A line on the next batch says whether there is one, and then has its census."""
+    return 1 + source.census.shape[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -34,6 +35,19 @@ class Mesh:
         self.copies: Sequence[int] = range(len(self.devices))
         self._tables: dict[int, Any] = {}
 
+    @staticmethod
+    def of(strategy: Any) -> Mesh:
+        """The strategy's own, which keeps the functions that `eager_table` has traced."""
+        attributes = vars(strategy.extended)
+        if "shared_vars_mesh" not in attributes:
+            attributes["shared_vars_mesh"] = Mesh(strategy)
+        return attributes["shared_vars_mesh"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Mesh:
+        other = copy.copy(self)  # A copied strategy traces its own.
+        vars(other).update(_extended=copy.deepcopy(self._extended, memo), _tables={})
+        return other
+
     @property
     def replicas(self) -> int:
         return self.workers * len(self.devices)
@@ -60,9 +74,7 @@ class Mesh:
                 elif self.workers == 1 and self._leaves_to_strategy(exchange, own[0]):
                     by_strategy.append(at)
                 else:
-                    results[at] = (
-                        self._on_chief(own[0]) if exchange.kind == "broadcast" else _added(own)
-                    )
+                    results[at] = self._workers_term(exchange, own)
                     by_workers += [at] * (self.workers > 1)
         results.update(zip(by_workers, self.sum_over_workers([results[at] for at in by_workers])))
         found = {at: [x] * len(self.devices) for at, x in results.items()}
@@ -74,6 +86,12 @@ class Mesh:
             for tensor in found[at]:
                 tensor.set_shape(exchange.outputs[0].shape)
         return [found[at] for at in range(len(exchanges))]
+
+    def _workers_term(self, exchange: Exchange, own: Sequence[Any]) -> Any:
+        """What this worker adds to the others' tensors."""
+        if exchange.kind == "broadcast":
+            return self._on_chief(own[0])
+        return own[0] if exchange.kind == "notes" else _added(own)
 
     def _on_chief(self, tensor: Any) -> Any:
         is_chief = tf.equal(self.worker, 0)
@@ -96,9 +114,13 @@ class Mesh:
 
     def table(self, vector: Any) -> Any:
         """A line for each worker, with its vector. All have the same length."""
+        return self.sum_over_workers([self.own_line(vector)])[0]
+
+    def own_line(self, vector: Any) -> Any:
+        """This worker's term of `table`."""
         line = tf.pad(vector[None], [[self.worker, self.workers - 1 - self.worker], [0, 0]])
         line.set_shape([self.workers, vector.shape[0]])
-        return self.sum_over_workers([line])[0]
+        return line
 
     def eager_table(self, numbers: Sequence[int]) -> Any:
         """`table` outside a trace, as an array."""

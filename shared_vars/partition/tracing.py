@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -60,24 +61,44 @@ class Built:
     Attributes:
         outputs: The whole tensors that stand for its outputs, on the first device.
         schedule: Its stages and exchanges.
+        notes: A line for each worker with its note, if `build` was given one.
     """
 
     outputs: list[Any]
     schedule: Schedule
+    notes: Any
+
+    def summary(self) -> list[list[Any]]:
+        """What must be the same on all workers."""
+        groups = self.schedule.exchanges()
+        return [[(x.outputs[0].dtype.name, str(x.outputs[0].shape)) for x in xs] for xs in groups]
 
 
 def build(
-    strategy: Any, mesh: Any, graph: Any, batch: Batch, arguments: Sequence[Any], compiled: bool
+    strategy: Any,
+    mesh: Any,
+    graph: Any,
+    batch: Batch,
+    arguments: Sequence[Any],
+    compiled: bool,
+    note: Any = None,
 ) -> Built:
-    """Partitions `graph`, whose arguments are these, and calls it on the mesh."""
-    options = Options(mesh.device_type, mesh.workers, compiled)
-    captured = one_device.captures(graph)
+    """Partitions `graph`, whose arguments are these, and calls it on the mesh.
+
+    `note` is a vector of integers for the other workers, which goes with the first exchange.
+    """
+    options, captured = (
+        Options(mesh.device_type, mesh.workers, compiled),
+        one_device.captures(graph),
+    )
+    attempt = functools.partial(_schedule, strategy, mesh, graph, batch, arguments, captured, note)
     try:
-        schedule, given = _schedule(strategy, mesh, graph, batch, arguments, captured, options)
+        schedule, given = attempt(options)
     except CannotConvert:
-        options = dataclasses.replace(options, split_containers=False)
-        schedule, given = _schedule(strategy, mesh, graph, batch, arguments, captured, options)
-    return Built([parts[0] for parts in schedule.run(mesh, given)], schedule)
+        schedule, given = attempt(dataclasses.replace(options, split_containers=False))
+    outputs = [parts[0] for parts in schedule.run(mesh, given)]
+    notes = None if note is None else outputs.pop()
+    return Built(outputs, schedule, notes)
 
 
 def _schedule(
@@ -87,6 +108,7 @@ def _schedule(
     batch: Batch,
     arguments: Sequence[Any],
     captured: Sequence[Any],
+    note: Any,
     options: Options,
 ) -> tuple[Schedule, list[list[Any]]]:
     program = Program(options)
@@ -100,6 +122,10 @@ def _schedule(
     results = propagation.walk(program, graph, inputs, range(len(graph.outputs)))
     with program.building():
         program.outputs = [x.get(WHOLE, Need(y.op)) for x, y in zip(results, graph.outputs)]
+    if note is not None:
+        line = dealer.value([mesh.own_line(note)] * len(mesh.devices)).forms[WHOLE]
+        exchange = Exchange("notes", [line], None)
+        program.outputs += program.add(exchange, [(line.dtype, line.shape)])
     return Schedule(program), dealer.given
 
 
@@ -143,6 +169,8 @@ def _described(number: int, exchange: Exchange) -> TracedExchange:
     shape = None if result.shape.rank is None else tuple(result.shape.as_list())
     count = result.shape.num_elements()
     size = None if count is None or result.dtype == tf.string else count * result.dtype.size
+    if op is None:
+        return TracedExchange(number, exchange.kind, shape, result.dtype.name, size, "", "")
     is_result = op.type == "Identity"  # No other Identity needs its input in another layout.
     cause = "update" if hasattr(op, "shared_vars_update") else "result" if is_result else op.type
     line = source_lines.users_line(op.inputs[0].op if is_result else op)

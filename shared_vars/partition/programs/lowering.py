@@ -39,6 +39,9 @@ class Schedule:
                 is_elsewhere = self._times[program.maker(tensor)] != self._times[node]
                 if is_elsewhere and not (_is_op(tensor.op, "Const") and _is_op(node)):
                     self._leaving.add(tensor.ref())
+        for time, nodes in self._slots.items():
+            if time % len(Phase) == Phase.EXCHANGE:  # What is computed first can leave first.
+                nodes.sort(key=lambda x: graph_pieces.position(x.inputs[0].op))
         used = set(live)
         pairs = [(outer, inner) for outer, inner in program.graph.captures if inner.op in used]
         self.captured = [outer for outer, _ in pairs]

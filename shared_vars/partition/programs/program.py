@@ -50,7 +50,7 @@ class Exchange:
     """One tensor's way between the replicas.
 
     Attributes:
-        kind: "sum", "gather", "sparse gradient" or "broadcast".
+        kind: "sum", "gather", "sparse gradient", "broadcast" or "notes".
         inputs: The tensor. A gather's has no borrowed row.
         cause: The op of the one-device graph that needs the result.
         axis: The axis along which the replicas' tensors are joined, or None if they are added.

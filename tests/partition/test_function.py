@@ -1,0 +1,186 @@
+"""`strategy.partition`, its report, and `check_step`."""
+
+import json
+import warnings
+
+import keras
+import numpy as np
+import pytest
+import sonnet as snt
+import tensorflow as tf
+
+import shared_vars
+from tests.partition import catalogue
+from tests.partition.catalogue import normal
+from tests.support import DEVICE_COUNT, mirrored
+
+ALONE = tf.distribute.get_strategy()
+X, Y = normal(4), normal(1, seed=1)
+
+
+@pytest.fixture
+def strategy():
+    return mirrored(min(4, DEVICE_COUNT))
+
+
+def centred(x, scale=1.0):
+    return (x - tf.reduce_mean(x, 0)) * scale
+
+
+@pytest.mark.quick
+def test_whole_batches_and_dataset_elements_give_whole_tensors(strategy):
+    fn = strategy.partition(centred)
+    batches = tf.data.Dataset.from_tensor_slices(X).batch(8)
+    for whole, shares in zip(batches, strategy.experimental_distribute_dataset(batches)):
+        for got in (fn(whole), fn(shares), fn(whole.numpy(), scale=1.0), tf.function(fn)(shares)):
+            np.testing.assert_allclose(got, centred(whole), atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_batches_with_nothing_to_share(strategy, rows):
+    got = strategy.partition(lambda x: tf.reduce_sum(x * 2, 0))(X[:rows])
+    np.testing.assert_allclose(got, X[:rows].sum(0) * 2)
+
+
+def test_other_arguments_are_whole(strategy):
+    def fn(x, table, rate, name):
+        return {name: tf.reduce_sum(x @ table) * rate, "rows": x.shape[0], "none": None}
+
+    arguments = X[:6], X[:4], tf.constant(0.5), "total"
+    got = strategy.partition(fn)(*arguments)
+    assert float(got["total"]) == pytest.approx(float(fn(*arguments)["total"]), rel=1e-5)
+    assert (int(got["rows"]), got["none"]) == (6, None)
+
+
+def test_python_runs_once_for_each_shape(strategy):
+    calls = []
+    fn = strategy.partition(lambda x: calls.append(x.shape[0]) or tf.reduce_sum(x))
+    for rows in (8, 8, 3, 8):
+        fn(X[:rows])
+    assert calls == [8, 3]
+
+
+def test_sonnet_builds_and_trains_in_the_function(strategy):
+    def outcome(strategy, wrap):
+        tf.random.set_seed(0)
+        with strategy.scope():
+            stack = snt.Sequential([snt.Linear(5), tf.tanh])
+            norm, head = snt.BatchNorm(True, True), snt.Linear(1)
+            optimizer = snt.optimizers.Momentum(0.1, 0.9)
+
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((head(norm(stack(x), is_training=True)) - y) ** 2)
+            weights = [*stack.trainable_variables, *head.trainable_variables]
+            optimizer.apply(tape.gradient(loss, weights), weights)
+            return loss
+
+        step = wrap(step)
+        losses = [step(X[at : at + 8], Y[at : at + 8]) for at in (0, 8, 16)]
+        return losses, [*stack.variables, *norm.variables, *head.variables]
+
+    losses, variables = outcome(strategy, strategy.partition)
+    expected_losses, expected = outcome(ALONE, tf.function)
+    np.testing.assert_allclose(losses, expected_losses, 1e-4)
+    assert len(variables) == len(expected)
+    for ours, theirs in zip(variables, expected):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), 1e-4, 1e-5)
+    assert shared_vars.check_replicas(variables)
+
+
+def test_keras_draws_with_no_seed_leave_no_mirrored_state(strategy):
+    def draws(wrap):
+        keras.utils.set_random_seed(0)
+        fn = wrap(lambda x: x + keras.random.normal(tf.shape(x)))
+        return [fn(X[:8]), fn(X[:8]), keras.random.normal([2])]
+
+    for ours, theirs in zip(draws(strategy.partition), draws(tf.function)):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_shares_of_different_lengths_are_refused(strategy):
+    shares = strategy.experimental_distribute_values_from_function(
+        lambda context: tf.ones([2, 1 + context.replica_id_in_sync_group])
+    )
+    with pytest.raises(ValueError, match="cannot be joined into one batch"):
+        strategy.partition(centred)(shares)
+
+
+def test_misuse_is_named(strategy):
+    with pytest.raises(RuntimeError, match=r"outside `strategy\.run`"):
+        strategy.run(strategy.partition(centred), (X,))
+    with pytest.raises(ValueError, match="makes new variables each time"):
+        strategy.partition(lambda x: x * tf.Variable(1.0))(X)
+    x = tf.constant(X)
+    with pytest.raises(LookupError, match="inside the function"), tf.GradientTape() as tape:
+        tape.watch(x)
+        tape.gradient(strategy.partition(centred)(x), x)
+
+
+def test_report_names_each_exchange_and_its_line(strategy):
+    def step(x):
+        return tf.reduce_sum(tf.roll(x - tf.reduce_mean(x, 0), 1, 0) * x)
+
+    strategy.partition(step)(X[:8])
+    report = strategy.tracing_report()
+    listed = [(x.number, x.kind, x.bytes, x.op) for x in report.runs[-1].exchanges]
+    assert listed == [(1, "sum", 16, "Sub"), (2, "gather", 128, "Roll"), (3, "sum", 4, "result")]
+    line = f"test_function.py:{step.__code__.co_firstlineno + 1} in step"
+    assert report.runs[-1].exchanges[1].line == line
+    assert line in str(report)
+    assert json.dumps(report.as_dict())
+
+
+def test_one_warning_for_a_large_gather_that_a_rule_would_spare(strategy):
+    def step(x):
+        return tf.reduce_sum(tf.math.zeta(x + 2, 1.0 + x))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rows in (8, 4096, 4100):
+            strategy.partition(step).concrete_function(tf.ones([rows, 256]))
+    (warning,) = caught
+    assert "no rule for running Zeta (test_function.py" in str(warning.message)
+
+
+def state_of(model):
+    metrics = [x for metric in model.metrics for x in metric.variables]
+    return [x.numpy() for x in (*model.variables, *model.optimizer.variables, *metrics)]
+
+
+@pytest.mark.parametrize("sync", [None, False])
+def test_check_step_compares_a_model_and_changes_nothing(sync):
+    with mirrored(sync_batch_norm=sync).scope():
+        layers = keras.layers
+        stack = [layers.Dense(5), layers.BatchNormalization(name="norm"), layers.Dropout(0.2)]
+        model = keras.Sequential([keras.Input((4,)), *stack, layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.1, 0.9), "mse")
+    model.train_on_batch(X[:8], Y[:8])
+    before = state_of(model)
+    report = shared_vars.check_step(model, X[:7], Y[:7])
+    assert bool(report) == (sync is None), report
+    assert ("norm/gamma" in str(report)) == ("result['loss']" in str(report)) == (sync is False)
+    assert json.dumps(report.as_dict())
+    for now, then in zip(state_of(model), before):
+        np.testing.assert_array_equal(now, then)
+    assert shared_vars.check_replicas(model)
+
+
+def test_check_step_names_a_copy_that_has_drifted(strategy):
+    with strategy.scope():
+        weight = tf.Variable(1.0, name="weight")
+    step = strategy.partition(lambda x: weight.assign_add(tf.reduce_mean(x * weight)))
+    assert shared_vars.check_step(step, tf.ones([8]))
+    weight.values[1].assign(3.0)
+    report = shared_vars.check_step(step, tf.ones([8]))
+    assert {x.name for x in report.differences} == {"result", "weight"}
+    assert [float(x) for x in weight.values[:2]] == [1.0, 3.0]
+
+
+def test_check_step_refuses_what_it_cannot_compare():
+    with mirrored(step_written_for="replicas").scope():
+        model = catalogue.half_precision()
+    with pytest.raises(ValueError, match="written for replicas"):
+        shared_vars.check_step(model, X, Y)
+    with pytest.raises(TypeError, match="not function"):
+        shared_vars.check_step(centred, X)
