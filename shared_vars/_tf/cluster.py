@@ -16,6 +16,11 @@ def spec_of(resolver: Any) -> Any:
     return multi_worker_util.normalize_cluster_spec(resolver.cluster_spec())
 
 
+def task_given_to(resolver: Any) -> tuple[str | None, int | None]:
+    """The type and index that a `TFConfigClusterResolver` was given to use in place of its own."""
+    return resolver._task_type, resolver._task_id
+
+
 def running_server() -> Any:
     """The `ServerDef` of this process's server, or None."""
     return runtime()._collective_ops_server_def

@@ -8,7 +8,6 @@ and they start theirs once they reach the chief's. No data is sent.
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import socket
 import threading
 import time
@@ -16,7 +15,8 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from shared_vars.workers.roster import Roster
+from shared_vars.workers.loopback import is_loopback
+from shared_vars.workers.roster import Roster, host_and_port
 
 _POLL_SECONDS = 0.05
 _CONNECT_SECONDS = 2.0
@@ -29,7 +29,7 @@ def wait_for_cluster(roster: Roster, timeout: float, own_port: int | None = None
     `own_port` is the port to listen on, if it is not the one by which others reach this worker.
     """
     deadline = time.monotonic() + timeout
-    addresses = [_parse(address) for address in roster.addresses]
+    addresses = [host_and_port(address) for address in roster.addresses]
     if len(set(addresses)) < len(addresses):
         raise ValueError(f"Each worker needs an address of its own, not {list(roster.addresses)}.")
     others = [rank for rank in range(len(addresses)) if rank != roster.rank]
@@ -61,17 +61,10 @@ def _absence(roster: Roster, missing: Sequence[int], timeout: float) -> Exceptio
     return tf.errors.UnavailableError(None, None, f"{text} {advice}")
 
 
-def _parse(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ValueError(f"A worker's address is 'host:port', not {address!r}.")
-    return host.strip("[]"), int(port)
-
-
 @contextlib.contextmanager
 def _listen(host: str, port: int) -> Iterator[socket.socket]:
     # Behind a proxy or NAT, the worker's public name is not an address that it can bind.
-    interface = host if _is_loopback(host) else ""
+    interface = host if is_loopback(host) else ""
     both = not interface and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in interface else socket.AF_INET
     try:
@@ -85,13 +78,6 @@ def _listen(host: str, port: int) -> Iterator[socket.socket]:
     with listener:
         listener.setblocking(False)
         yield listener
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _reachable(addresses: Sequence[tuple[str, int]]) -> set[tuple[str, int]]:

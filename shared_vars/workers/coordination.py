@@ -12,6 +12,8 @@ from shared_vars._tf import cluster
 from shared_vars.workers.roster import Roster
 
 _CHIEF_ANSWERS_MS = 5000
+_READ_MS = 1000
+_FOLDER = "shared_vars/"
 
 
 def set_timeouts(roster: Roster, *, arrival: float, heartbeat: float) -> None:
@@ -44,3 +46,24 @@ def abort(roster: Roster, reason: str) -> None:
         runtime.check_collective_ops_peer_health(chief, _CHIEF_ANSWERS_MS)
         runtime.report_error_to_cluster(tf.errors.UNAVAILABLE, reason)
     runtime.abort_collective_ops(tf.errors.UNAVAILABLE, reason)
+
+
+def post(key: str, value: str) -> bool:
+    """Puts a value in the cluster's store. False if the key has one already, which then stays."""
+    try:
+        cluster.runtime().set_config_key_value(_FOLDER + key, value)
+    except tf.errors.AlreadyExistsError:
+        return False
+    return True
+
+
+def read(key: str, patience_ms: int = _READ_MS) -> str | None:
+    """A value from the cluster's store, or None if none comes in time."""
+    try:
+        return cluster.runtime().get_config_key_value(_FOLDER + key, patience_ms)
+    except tf.errors.DeadlineExceededError:
+        return None
+
+
+def remove(key: str) -> None:
+    cluster.runtime().delete_config_key_value(_FOLDER + key)

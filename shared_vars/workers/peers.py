@@ -9,7 +9,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import math
 import os
+import random
 import sys
 import threading
 import weakref
@@ -47,10 +49,19 @@ def peers_of(strategy: Any, timeout: float = DEFAULT_TIMEOUT) -> Peers | None:
 
 
 class Peers:
-    """One worker's line to the others. All must make the same calls in the same order."""
+    """One worker's line to the others. All must make the same calls in the same order.
+
+    A call fails if the others do not make it within the timeout. One that is `patient` waits as
+    long as a step would, and is for places where another worker may have work of its own to do.
+
+    Attributes:
+        roster: Who is in the cluster.
+        seeds: The chief's is the source of the seeds that all workers share.
+    """
 
     def __init__(self, roster: Roster, group_key: int, timeout: float) -> None:
         self.roster = roster
+        self.seeds = random.Random()
         self._me = roster.name(roster.rank)
         self._timeout = timeout
         self._device = "/job:{}/task:{}/device:CPU:0".format(*roster.tasks[roster.rank])
@@ -65,15 +76,16 @@ class Peers:
         self._alarm = Alarm()
         self._process = os.getpid()
 
-    def exchange(self, topic: str, value: Any, doing: str) -> list[Any]:
+    def exchange(self, topic: str, value: Any, doing: str, *, patient: bool = False) -> list[Any]:
         """Every worker's `value`, by rank, after a trip through JSON.
 
         Args:
             topic: The kind of message, which must be the same on all workers.
             value: This worker's contribution.
             doing: Completes "worker 1 is ..." in errors.
+            patient: Whether to wait beyond the timeout.
         """
-        with self._waiting(doing):
+        with self._waiting(doing, patient):
             messages = self._gather([topic, doing, value])
         topics, activities, values = zip(*messages)
         if len(set(topics)) > 1:
@@ -125,14 +137,16 @@ class Peers:
         ranked = dict(json.loads(row[1:].tobytes()[: row[0]]) for row in rows)
         return [ranked[rank] for rank in range(len(rows))]
 
-    def _waiting(self, doing: str) -> contextlib.AbstractContextManager[None]:
+    def _waiting(
+        self, doing: str, patient: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
         pair = len(self.roster.tasks) == 2
         absent = self.roster.name(1 - self.roster.rank) if pair else "at least one other worker"
         reason = (
             f"{self._me} is {doing}, and {absent} has not done the same in {self._timeout:g} s. "
             f"{_SAME_CALLS} If a worker is only slow, raise the strategy's `timeout`."
         )
-        return self._bounded(doing, self._timeout, reason)
+        return self._bounded(doing, math.inf if patient else self._timeout, reason)
 
     @contextlib.contextmanager
     def _bounded(self, doing: str, seconds: float, reason: str) -> Iterator[None]:

@@ -42,3 +42,11 @@ class Roster:
     def name(self, rank: int) -> str:
         job, index = self.tasks[rank]
         return job if job == "chief" else f"{job} {index}"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    several = any(mark in host for mark in ",; ")
+    if several or not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(f"A worker's address is 'host:port', not {address!r}.")
+    return host.strip("[]"), int(port)

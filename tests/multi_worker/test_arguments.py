@@ -24,6 +24,32 @@ def test_a_bad_timeout_is_refused(timeout, error):
         shared_vars.MultiWorkerMirroredStrategy(timeout=timeout)
 
 
+TASK = '"task": {"type": "worker", "index": 0}'
+WORKERS = '["127.0.0.1:1", "127.0.0.1:2"]'
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f'{{"Cluster": {{"worker": {WORKERS}}}, {TASK}}}', "no 'cluster', only 'Cluster', 'task'"),
+        (f"{{'cluster': {{'worker': {WORKERS}}}}}", "not JSON"),
+        ("", "not JSON"),
+        (WORKERS, "must be a JSON object"),
+        (f'{{"cluster": {{}}, {TASK}}}', "addresses of each job"),
+        (f'{{"cluster": {{"workers": {WORKERS}}}, {TASK}}}', "the job 'workers'"),
+        (f'{{"cluster": {{"worker": "127.0.0.1:1"}}, {TASK}}}', "a list of addresses"),
+        (f'{{"cluster": {{"worker": ["127.0.0.1:1,127.0.0.1:2"]}}, {TASK}}}', "'host:port'"),
+        (f'{{"cluster": {{"worker": [], "worker": []}}, {TASK}}}', "'worker' twice"),
+        (f'{{"cluster": {{"worker": {WORKERS}}}, "Task": {{}}}}', "needs a 'task'"),
+        (f'{{"cluster": {{"chief": ["127.0.0.1:1"]}}, {TASK}}}', "no such job"),
+    ],
+)
+def test_a_mistyped_tf_config_is_refused(monkeypatch, text, cause):
+    monkeypatch.setenv("TF_CONFIG", text)
+    with pytest.raises(ValueError, match=f"TF_CONFIG is wrong.*{cause}"):
+        shared_vars.MultiWorkerMirroredStrategy()
+
+
 def test_without_a_cluster_the_process_is_the_only_worker(monkeypatch):
     monkeypatch.delenv("TF_CONFIG", raising=False)
     job = Job(shared_vars.MultiWorkerMirroredStrategy())

@@ -13,7 +13,7 @@ from shared_vars.rewrite.options import Mode
 from shared_vars.settings import Settings
 from shared_vars.strategies.mixin import StrategyMixin
 from shared_vars.strategies.multi_worker import hooks
-from shared_vars.workers import arrival, coordination
+from shared_vars.workers import arrival, coordination, loopback, tf_config, watchdog
 from shared_vars.workers.agreement import Agreement
 from shared_vars.workers.peers import DEFAULT_TIMEOUT, peers_of
 from shared_vars.workers.roster import Roster
@@ -28,8 +28,8 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
     """TensorFlow's class of this name, with checked sharing, the merged path and checked workers.
 
     Workers that build different models all get a `VariableMismatchError`. A worker that never
-    arrives, fails to make a variable, exits or dies gives the others a `tf.errors.OpError`.
-    Without `TF_CONFIG`, the process is the only worker.
+    arrives, fails to make a variable, is stuck, exits or dies gives the others a
+    `tf.errors.OpError`. Without `TF_CONFIG`, the process is the only worker.
 
     >>> strategy = MultiWorkerMirroredStrategy(timeout=60)
     >>> strategy.num_replicas_in_sync >= 1
@@ -40,7 +40,9 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         communication_options: As for TensorFlow's class.
         merge: "auto", "all" or "off".
         timeout: How many seconds to wait for the other workers to arrive, to make a variable, or
-            to call `check_replicas`. A death is noticed sooner.
+            to call `check_replicas`. A step that waits this long logs a warning, which names the
+            worker that it waits for. A death is noticed sooner.
+        give_up_after: How many seconds a step may wait before it fails. It is at least `timeout`.
         **switches: The other arguments of `StrategyMixin`.
     """
 
@@ -51,21 +53,30 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         *,
         merge: Mode = "auto",
         timeout: float = DEFAULT_TIMEOUT,
+        give_up_after: float = watchdog.DEFAULT_LIMIT,
         **switches: Any,
     ) -> None:
         # Mistakes in the arguments should not have to wait for the cluster.
         Settings.of(merge, **switches)
-        timeout = _checked_timeout(timeout)
-        resolver = cluster_resolver or tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        timeout = _checked_seconds("timeout", timeout)
+        give_up_after = max(_checked_seconds("give_up_after", give_up_after), timeout)
+        from_environment = tf.distribute.cluster_resolver.TFConfigClusterResolver
+        resolver = cluster_resolver or from_environment()
+        if type(resolver) is from_environment:
+            tf_config.check(*cluster.task_given_to(resolver))
+        port = getattr(resolver, "port", None)
         roster = Roster.of(resolver) if tf.executing_eagerly() else None
         if roster is not None and not cluster.runtime_started():
-            arrival.wait_for_cluster(roster, timeout, getattr(resolver, "port", None))
+            arrival.wait_for_cluster(roster, timeout, port)
             coordination.set_timeouts(
                 roster, arrival=timeout, heartbeat=min(timeout / 2, _LONGEST_HEARTBEAT_TIMEOUT)
             )
         super().__init__(resolver, communication_options, merge=merge, **switches)
+        if cluster.running_server() is not None:
+            loopback.confine(cluster.running_server())
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
+            watchdog.watch(peers.roster, timeout, give_up_after)
             self.extended.shared_vars_agreement = Agreement(peers)  # For `hooks.initial_value`.
             atexit.register(peers.leave, min(timeout / 2, _LONGEST_WAIT_AT_EXIT))
 
@@ -97,9 +108,9 @@ def _widened(value: Any) -> Any:
     return tf.nest.map_structure(widen, value, expand_composites=True)
 
 
-def _checked_timeout(timeout: Any) -> float:
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
-    if not 0 < float(timeout) <= _LONGEST_TIMEOUT:
-        raise ValueError(f"timeout must be over 0 seconds and at most 30 days, not {timeout!r}.")
-    return float(timeout)
+def _checked_seconds(name: str, seconds: Any) -> float:
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {seconds!r}.")
+    if not 0 < float(seconds) <= _LONGEST_TIMEOUT:
+        raise ValueError(f"{name} must be over 0 seconds and at most 30 days, not {seconds!r}.")
+    return float(seconds)

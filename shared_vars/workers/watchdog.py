@@ -1,0 +1,94 @@
+"""Ends the wait for a worker that is alive but stuck.
+
+One thread looks at this process now and then. A worker that has waited for a while says so in the
+coordination service's store, and so the stuck workers are those that have not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import threading
+import time
+from types import FrameType
+
+import tensorflow as tf
+
+from shared_vars._tf import waits
+from shared_vars.workers import coordination
+from shared_vars.workers.roster import Roster
+
+DEFAULT_LIMIT = 1800.0
+
+_LONGEST_PAUSE = 5.0
+_logger = logging.getLogger("shared_vars")
+
+
+def watch(roster: Roster, timeout: float, limit: float) -> None:
+    """From now on a wait logs a warning after `timeout` seconds, and fails after `limit`."""
+    _watchdog(roster).set_times(timeout, limit)
+
+
+class _Watchdog:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._timeout = self._limit = DEFAULT_LIMIT
+        self._times_changed = threading.Event()
+        threading.Thread(target=self._watch, name="shared_vars watchdog", daemon=True).start()
+
+    def set_times(self, timeout: float, limit: float) -> None:
+        self._timeout, self._limit = timeout, limit
+        self._times_changed.set()
+
+    def _pause(self) -> None:
+        if self._times_changed.wait(min(self._timeout / 10, _LONGEST_PAUSE)):
+            self._times_changed.clear()
+
+    def _watch(self) -> None:
+        # An error means that the cluster has failed, which ends every wait.
+        with contextlib.suppress(tf.errors.OpError):
+            while True:
+                self._pause()
+                self._follow(waits.calls_in_progress())
+
+    def _follow(self, calls: list[FrameType]) -> None:
+        """Returns when the calls have ended."""
+        start = time.monotonic()
+
+        def last(seconds: float) -> bool:
+            while calls and time.monotonic() - start < seconds:
+                self._pause()
+                calls[:] = [call for call in waits.calls_in_progress() if call in calls]
+            return bool(calls)
+
+        if not last(self._timeout / 4):
+            return
+        calls[:] = filter(waits.has_collective, calls)
+        if not calls:
+            return
+        coordination.post(_key(self._roster.rank), "waiting")
+        if last(self._timeout):
+            advice = f"This becomes an error after {self._limit:g} s."
+            _logger.warning("%s %s", self._describe(self._timeout), advice)
+        if last(self._limit):
+            advice = "If nothing is wrong, raise the strategy's `give_up_after`."
+            coordination.abort(self._roster, f"{self._describe(self._limit)} {advice}")
+        coordination.remove(_key(self._roster.rank))
+
+    def _describe(self, seconds: float) -> str:
+        roster = self._roster
+        ranks = range(len(roster.tasks))
+        stuck = [roster.name(rank) for rank in ranks if coordination.read(_key(rank)) is None]
+        waited = f"{roster.name(roster.rank)} has waited {seconds:g} s for"
+        if stuck:
+            return f"{waited} {', '.join(stuck)}, which may be stuck on input or in its own code."
+        others = ", ".join(roster.name(rank) for rank in ranks if rank != roster.rank)
+        return f"{waited} {others}. All are inside a step, and may not be in the same one."
+
+
+_watchdog = functools.cache(_Watchdog)
+
+
+def _key(rank: int) -> str:
+    return f"waiting/{rank}"
