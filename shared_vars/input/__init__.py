@@ -1,7 +1,7 @@
 """Splits batches among the replicas.
 
-TensorFlow still rebatches and shards the data, so each replica gets the rows that it would get
-there. What we replace is the way in which those shares are fetched.
+TensorFlow still rebatches and shards the data. We replace the way in which those shares are
+fetched, and see that several workers take each row once.
 """
 
 from __future__ import annotations
@@ -10,12 +10,23 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars.input import hooks
+from shared_vars.input import dealing, hooks
+from shared_vars.workers.peers import peers_of
 
 
 def distribute_dataset(strategy: Any, stock: Any, dataset: Any, options: Any) -> Any:
     """`strategy.experimental_distribute_dataset`. `stock(dataset, options)` is TensorFlow's."""
-    return hooks.specialized(stock(_with_plain_none(dataset), options))
+
+    def distribute(ready: Any) -> Any:
+        return hooks.specialized(stock(ready, options))
+
+    dataset = _with_plain_none(dataset)
+    if not (
+        isinstance(dataset, tf.data.Dataset) and tf.compat.v1.executing_eagerly_outside_functions()
+    ):
+        return distribute(dataset)
+    peers = peers_of(strategy)
+    return distribute(dataset) if peers is None else dealing.deal(peers, dataset, distribute)
 
 
 def datasets_from_function(strategy: Any, stock: Any, dataset_fn: Any, options: Any) -> Any:

@@ -1,0 +1,118 @@
+"""Private parts of Keras 3's `fit`, `predict` and callbacks. Keras is imported only by callers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf.classes import require, wrap_method
+
+_TRAINERS = ("keras.src.backend.tensorflow.trainer", "tf_keras.src.engine.training")
+_BACKUP_FILES = (
+    "_weights_path",
+    "_training_metadata_path",
+    "_prev_weights_path",
+    "_prev_training_metadata_path",
+)
+
+
+def is_predicting() -> bool:
+    """Whether the innermost of Keras's loops that this thread is in is that of `predict`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_code.co_name
+        if name in ("fit", "evaluate", "predict") and frame.f_globals.get("__name__") in _TRAINERS:
+            return name == "predict"
+    return False
+
+
+def restored_epoch(model: Any) -> int | None:
+    """The epoch that a backup has set. `fit` prefers it to its `initial_epoch`."""
+    return model._initial_epoch
+
+
+def set_restored_epoch(model: Any, epoch: int | None) -> None:
+    model._initial_epoch = epoch
+
+
+def backup_paths(backup: Any, folder: str) -> dict[str, str]:
+    """The attributes that make a `BackupAndRestore` keep its files in `folder`."""
+    require(backup, *_BACKUP_FILES)
+    names = {name: os.path.basename(getattr(backup, name)) for name in _BACKUP_FILES}
+    return {"backup_dir": folder, **{key: os.path.join(folder, n) for key, n in names.items()}}
+
+
+def back_up(backup: Any, epoch: int) -> None:
+    """Has a `BackupAndRestore` save now, for a restart in `epoch`."""
+    backup._current_epoch = epoch
+    backup._save_model()
+
+
+def _hand_over_epochs(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> Any:
+    """Wraps `_maybe_symbolic_build`, the only method to which `fit` shows its epochs' iterator."""
+    result = stock(iterator=iterator, data_batch=data_batch)
+    receive = vars(model).pop("shared_vars_receive_epochs", None)
+    if receive is not None:
+        receive(iterator)
+    return result
+
+
+def on_next_epochs(model: Any, receive: Callable[[Any], None] | None) -> None:
+    """Has the next `fit` call `receive` with its epochs' iterator. None takes that back."""
+    wrap_method(model, "_maybe_symbolic_build", _hand_over_epochs)
+    vars(model).pop("shared_vars_receive_epochs", None)
+    if receive is not None:
+        vars(model)["shared_vars_receive_epochs"] = receive
+
+
+def fast_forward(epochs: Any, whole_epochs: int, steps: int) -> None:
+    """Makes the next epoch go on where the data would be after so many epochs and further steps."""
+
+    def read(step: tuple[Any, ...]) -> None:
+        for _ in range(epochs.steps_per_execution):
+            next(step[-1])
+
+    def once(_: Any, enumerate_steps: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        del vars(epochs)["_enumerate_iterator"]
+        for _ in range(whole_epochs):
+            # An epoch of known length that has an iterator to itself need only be started.
+            in_full = epochs.steps_per_epoch or epochs.num_batches is None
+            with epochs.catch_stop_iteration():
+                for step in enumerate_steps():
+                    if in_full or step[0] == 0:
+                        read(step)
+        for step in enumerate_steps():
+            if step[0] >= steps:
+                yield step
+                continue
+            for _ in zip(range(epochs.steps_per_execution), step[-1]):
+                pass
+
+    wrap_method(epochs, "_enumerate_iterator", once)
+
+
+@contextlib.contextmanager
+def calling_in_turn(callback_list: Any) -> Iterator[None]:
+    """Keeps a `CallbackList` from ending a training step's callbacks on another thread."""
+    before, callback_list._async_train = callback_list._async_train, False
+    try:
+        yield
+    finally:
+        callback_list._async_train = before
+
+
+def set_value(variable: Any, value: Any) -> None:
+    """Assigns to a Keras variable. Of one that is summed when read, one copy gets all of it."""
+    inner = variable.value
+    summed = inner.synchronization == tf.VariableSynchronization.ON_READ
+    if not (summed and inner.aggregation == tf.VariableAggregation.SUM):
+        variable.assign(value)
+        return
+    is_chief = inner.distribute_strategy.extended.should_checkpoint
+    for at, copy in enumerate(inner.values):
+        copy.assign(value if is_chief and at == 0 else tf.zeros_like(value))
