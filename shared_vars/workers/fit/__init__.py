@@ -1,0 +1,101 @@
+"""Makes Keras 3's `fit` on several workers act as one: one state, one writer and one stop.
+
+Importing this package imports Keras.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from shared_vars._tf import keras_fit
+from shared_vars._tf.classes import wrap_method
+from shared_vars.workers.fit import state, writers
+from shared_vars.workers.fit.bookmark import Bookmark
+from shared_vars.workers.fit.resuming import Resuming
+from shared_vars.workers.fit.stopping import Stopping
+from shared_vars.workers.peers import peers_of
+
+_ARGUMENTS = (
+    *("x", "y", "batch_size", "epochs", "verbose", "callbacks", "validation_split"),
+    *("validation_data", "shuffle", "class_weight", "sample_weight", "initial_epoch"),
+    *("steps_per_epoch", "validation_steps", "validation_batch_size", "validation_freq"),
+)
+
+
+def adopt(model: Any) -> None:
+    """For a model that is being compiled. On one worker it is left as it is."""
+    if peers_of(model.distribute_strategy) is not None:
+        wrap_method(model, "fit", _fit)
+
+
+def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    peers = peers_of(model.distribute_strategy)
+    if peers is None:
+        return stock(*args, **kwargs)
+    given = _argument("callbacks", args, kwargs, None)
+    is_list = isinstance(given, keras.callbacks.CallbackList)
+    callbacks = list(given.callbacks) if is_list else keras.tree.flatten(given or [])
+    backups = [each for each in callbacks if isinstance(each, keras.callbacks.BackupAndRestore)]
+
+    mine = {
+        "initial_epoch": int(_argument("initial_epoch", args, kwargs, 0)),
+        "seed": peers.seeds.getrandbits(62),
+        "backs_up": bool(backups),
+        "bookmark": Bookmark.read(backups[0]) if backups and peers.roster.rank == 0 else None,
+    }
+    everyone = peers.exchange("fit", mine, "starting fit", patient=True)
+    chief = everyone[0]
+    bookmark = chief["bookmark"] and Bookmark(**chief["bookmark"])
+    seed = bookmark.seed if bookmark else chief["seed"]
+    peers.seeds.seed(seed)
+    if mine["initial_epoch"] != chief["initial_epoch"]:
+        args, kwargs = _replaced("initial_epoch", chief["initial_epoch"], args, kwargs)
+
+    resuming = Resuming(bookmark, seed, chief["initial_epoch"], backups)
+    stopping = Stopping(peers, resuming.back_up)
+    with contextlib.ExitStack() as stack:
+        cleaner = stack.enter_context(writers.one_for_each_folder(peers, callbacks))
+        if any(each["backs_up"] for each in everyone):
+            stack.enter_context(stopping.catching_sigterm())
+        keras_fit.on_next_epochs(model, resuming.receive_epochs)
+        stack.callback(keras_fit.on_next_epochs, model, None)
+        last = [cleaner, state.FromChief(peers), resuming, stopping]
+        joined = [resuming.first, *callbacks, *last]
+        if is_list:
+            stack.enter_context(_holding(given, joined, model))
+        else:
+            args, kwargs = _replaced("callbacks", joined, args, kwargs)
+        history = stock(*args, **kwargs)
+        # Once all are here, every writer has closed its files.
+        peers.exchange("fitted", None, "ending fit", patient=True)
+    return history
+
+
+def _argument(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any) -> Any:
+    return dict(zip(_ARGUMENTS, args), **kwargs).get(name, default)
+
+
+def _replaced(
+    name: str, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    at = _ARGUMENTS.index(name)
+    if at < len(args):
+        return (*args[:at], value, *args[at + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
+@contextlib.contextmanager
+def _holding(given: Any, callbacks: list[Any], model: Any) -> Iterator[None]:
+    """Has a program's own `CallbackList` call other callbacks for a while, on the main thread."""
+    before = given.callbacks
+    given.callbacks = callbacks
+    given.set_model(model)
+    try:
+        with keras_fit.calling_in_turn(given):
+            yield
+    finally:
+        given.callbacks = before
