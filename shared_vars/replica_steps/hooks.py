@@ -16,6 +16,7 @@ from shared_vars.input import first_batch
 from shared_vars.replica_steps import batch_norm, cautions, logs, losses, penalties, seeds, shares
 from shared_vars.replica_steps.shares import Form
 from shared_vars.replica_steps.user_code import is_users
+from shared_vars.workers import fit
 
 
 def meet_builder(builder: Any) -> None:
@@ -29,6 +30,7 @@ def meet_builder(builder: Any) -> None:
 def meet_compiled(model: Any) -> None:
     """For a model that is being compiled. `train_on_batch` builds it before any step runs."""
     first_batch.build_from_composites(model)
+    fit.adopt(model)
 
 
 def meet_normalizations(model: Any) -> None:
