@@ -6,6 +6,7 @@ Importing this package imports Keras.
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,12 +20,6 @@ from shared_vars.workers.fit.resuming import Resuming
 from shared_vars.workers.fit.stopping import Stopping
 from shared_vars.workers.peers import peers_of
 
-_ARGUMENTS = (
-    *("x", "y", "batch_size", "epochs", "verbose", "callbacks", "validation_split"),
-    *("validation_data", "shuffle", "class_weight", "sample_weight", "initial_epoch"),
-    *("steps_per_epoch", "validation_steps", "validation_batch_size", "validation_freq"),
-)
-
 
 def adopt(model: Any) -> None:
     """For a model that is being compiled. On one worker it is left as it is."""
@@ -34,15 +29,16 @@ def adopt(model: Any) -> None:
 
 def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     peers = peers_of(model.distribute_strategy)
-    if peers is None:
+    call = _Call(type(model).fit, args, kwargs)
+    if peers is None or not call.takes_callbacks:
         return stock(*args, **kwargs)
-    given = _argument("callbacks", args, kwargs, None)
+    given = call.get("callbacks", None)
     is_list = isinstance(given, keras.callbacks.CallbackList)
     callbacks = list(given.callbacks) if is_list else keras.tree.flatten(given or [])
     backups = [each for each in callbacks if isinstance(each, keras.callbacks.BackupAndRestore)]
 
     mine = {
-        "initial_epoch": int(_argument("initial_epoch", args, kwargs, 0)),
+        "initial_epoch": int(call.get("initial_epoch", 0)),
         "seed": peers.seeds.getrandbits(62),
         "backs_up": bool(backups),
         "bookmark": Bookmark.read(backups[0]) if backups and peers.roster.rank == 0 else None,
@@ -53,7 +49,7 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     seed = bookmark.seed if bookmark else chief["seed"]
     peers.seeds.seed(seed)
     if mine["initial_epoch"] != chief["initial_epoch"]:
-        args, kwargs = _replaced("initial_epoch", chief["initial_epoch"], args, kwargs)
+        call.set("initial_epoch", chief["initial_epoch"])
 
     resuming = Resuming(bookmark, seed, chief["initial_epoch"], backups)
     stopping = Stopping(peers, resuming.back_up)
@@ -68,24 +64,32 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_list:
             stack.enter_context(_holding(given, joined, model))
         else:
-            args, kwargs = _replaced("callbacks", joined, args, kwargs)
-        history = stock(*args, **kwargs)
+            call.set("callbacks", joined)
+        history = stock(*call.args, **call.kwargs)
         # Once all are here, every writer has closed its files.
         peers.exchange("fitted", None, "ending fit", patient=True)
     return history
 
 
-def _argument(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any) -> Any:
-    return dict(zip(_ARGUMENTS, args), **kwargs).get(name, default)
+class _Call:
+    """The arguments of a call to `fit`, which a model's class may have given another signature."""
 
+    def __init__(self, fit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = list(args), dict(kwargs)
+        own = inspect.getfullargspec(inspect.unwrap(fit))
+        stock = inspect.getfullargspec(inspect.unwrap(keras.Model.fit)).args
+        # Further positional arguments are taken to go on to Keras's `fit`.
+        self._names = [*own.args, *(stock[len(own.args) :] if own.varargs else ())][1:]
+        self.takes_callbacks = bool(own.varkw) or "callbacks" in [*own.args, *own.kwonlyargs]
 
-def _replaced(
-    name: str, value: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    at = _ARGUMENTS.index(name)
-    if at < len(args):
-        return (*args[:at], value, *args[at + 1 :]), kwargs
-    return args, {**kwargs, name: value}
+    def get(self, name: str, default: Any) -> Any:
+        return dict(zip(self._names, self.args), **self.kwargs).get(name, default)
+
+    def set(self, name: str, value: Any) -> None:
+        if name in self._names[: len(self.args)]:
+            self.args[self._names.index(name)] = value
+        else:
+            self.kwargs[name] = value
 
 
 @contextlib.contextmanager

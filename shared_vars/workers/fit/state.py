@@ -11,9 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import keras_fit, variable_copies
-from shared_vars.workers.peers import Peers
+from shared_vars.workers.peers import BATCH_BYTES, Peers
 
-_BATCH_BYTES = 64 * 2**20
 _DOING = "taking the chief's state at the start of fit"
 
 
@@ -71,7 +70,7 @@ def _batches(variables: Sequence[Any]) -> Iterator[list[tuple[Any, Any]]]:
     for variable in variables:
         batch.append((variable, _read(variable)))
         size += batch[-1][1].nbytes
-        if size >= _BATCH_BYTES:
+        if size >= BATCH_BYTES:
             yield batch
             batch, size = [], 0
     if batch:
