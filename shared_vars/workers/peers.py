@@ -15,7 +15,7 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from shared_vars.workers.alarm import Alarm
 from shared_vars.workers.roster import Roster
 
 DEFAULT_TIMEOUT = 300.0
+BATCH_BYTES = 64 * 2**20  # About as much as is worth putting in one broadcast.
 
 _FRAME_WORDS = 128
 _FRAME_KEY = 1  # Frames all have one shape, so TensorFlow need resolve only one instance for them.
@@ -57,11 +58,13 @@ class Peers:
     Attributes:
         roster: Who is in the cluster.
         seeds: The chief's is the source of the seeds that all workers share.
+        before_exchange: Sends what has been put off, so that it keeps its place in the order.
     """
 
     def __init__(self, roster: Roster, group_key: int, timeout: float) -> None:
         self.roster = roster
         self.seeds = random.Random()
+        self.before_exchange: Callable[[], None] = lambda: None
         self._me = roster.name(roster.rank)
         self._timeout = timeout
         self._device = "/job:{}/task:{}/device:CPU:0".format(*roster.tasks[roster.rank])
@@ -85,6 +88,7 @@ class Peers:
             doing: Completes "worker 1 is ..." in errors.
             patient: Whether to wait beyond the timeout.
         """
+        self.before_exchange()
         with self._waiting(doing, patient):
             messages = self._gather([topic, doing, value])
         topics, activities, values = zip(*messages)

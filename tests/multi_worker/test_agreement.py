@@ -82,19 +82,40 @@ def worker(rank):
     time.sleep([0.5, 0, 1][rank])  # One worker arrives before the chief, and one after it.
     strategy = shared_vars.MultiWorkerMirroredStrategy()
     results = {}
-    with strategy.scope():
-        tf.Variable(0.0)
-        results["second"] = error_of(lambda: tf.Variable(tf.zeros(1 + rank)))
-        for odd in ODD_RANKS:
-            for name, (build, *_) in CASES.items():
-                results[name, odd] = error_of(lambda b=build, o=odd: b(strategy, rank == o))
 
+    def error_in_scope(build, *arguments):
+        def call():
+            with strategy.scope():
+                build(*arguments)
+
+        return error_of(call)
+
+    results["second"] = error_in_scope(lambda: [tf.Variable(tf.zeros(n)) for n in (1, 1 + rank, 1)])
+    for odd in ODD_RANKS:
+        for name, (build, *_) in CASES.items():
+            results[name, odd] = error_in_scope(build, strategy, rank == odd)
+
+    with strategy.scope():
+        # Each worker first uses a variable at another point, and in another way.
+        made = []
+        for number in range(4):
+            made.append(tf.Variable(10.0 * rank + number))
+            if number == rank:
+                uses = [
+                    made[-1].numpy,
+                    lambda: made[-1].assign_add(0.0),
+                    tf.function(made[-1].value),
+                ]
+                results["first use"] = float(uses[rank]())
+    results["made"] = [variable.numpy() for variable in made]
+
+    with strategy.scope():
         with tf.name_scope("outer" if rank else ""):
             harmless = tf.Variable(lambda: 7.0 + rank, name=f"dense_{rank}/w")
         results["harmless"] = harmless.numpy()
 
-        calls = [lambda: shared_vars.check_replicas(harmless), lambda: tf.Variable(0, name="extra")]
-        results["out of step"] = error_of(calls[rank == 1])
+    calls = [lambda: shared_vars.check_replicas(harmless), lambda: tf.Variable(0, name="extra")]
+    results["out of step"] = error_in_scope(calls[rank == 1])
     return results
 
 
@@ -125,6 +146,11 @@ def test_the_error_numbers_the_variable_and_is_the_same_everywhere(results):
 
 def test_counters_and_outer_scopes_may_differ_and_errors_leave_the_cluster_usable(results):
     assert [result["harmless"] for result in results] == [7.0] * 3
+
+
+def test_a_variable_has_the_chiefs_value_whenever_it_is_first_used(results):
+    assert [result["first use"] for result in results] == [0.0, 1.0, 2.0]
+    assert [result["made"] for result in results] == [[0.0, 1.0, 2.0, 3.0]] * 3
 
 
 def test_workers_at_different_calls_are_told_what_each_is_doing(results):

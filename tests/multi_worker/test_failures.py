@@ -14,10 +14,22 @@ from tests.multi_worker.support import Job, assert_equal, error_of
 from tests.support import needs_late_threads
 
 TIMEOUT = 10  # Long enough for healthy workers on a busy machine.
+SHORT_TIMEOUT = 3  # For workers that are known to be in step.
 
 
 def reduce(strategy):
     return strategy.reduce("SUM", strategy.run(lambda: tf.identity(1.0)), axis=None)
+
+
+def impatient():
+    """A strategy with a short timeout, made once all workers have had time to arrive."""
+    reduce(shared_vars.MultiWorkerMirroredStrategy())
+    return shared_vars.MultiWorkerMirroredStrategy(timeout=SHORT_TIMEOUT)
+
+
+def make_variable(strategy, **arguments):
+    with strategy.scope():
+        tf.Variable(0.0, **arguments)
 
 
 def arrive(rank, timeout):
@@ -35,7 +47,7 @@ def test_a_worker_that_never_arrives_is_named(run_cluster, size, absent):
 
 
 def build_fewer(rank, short):
-    strategy = shared_vars.MultiWorkerMirroredStrategy(timeout=TIMEOUT)
+    strategy = impatient()
 
     def program():
         with strategy.scope():
@@ -52,17 +64,16 @@ def test_a_worker_that_trains_with_fewer_variables_fails_everyone(run_cluster, s
     for kind, message in run_cluster(build_fewer, short=short):
         assert kind == "UnavailableError"
         assert "variable 2, 'extra' with shape (2, 3) and dtype float32" in message
-        assert f"worker {short} has not done the same in {TIMEOUT} s" in message
+        assert f"worker {short} has not done the same in {SHORT_TIMEOUT} s" in message
 
 
 def exit_early(rank, leaver, crash):
-    strategy = shared_vars.MultiWorkerMirroredStrategy()
+    strategy = impatient()
     if rank == leaver:
         if crash:
             raise KeyError("no such file")
         return None
-    with strategy.scope():
-        making = error_of(lambda: tf.Variable(0.0, name="extra"))
+    making = error_of(lambda: make_variable(strategy, name="extra"))
     return making, error_of(lambda: reduce(strategy)), tf.reduce_sum([1, 2]).numpy()
 
 
@@ -81,8 +92,7 @@ def fall_silent(rank, victim, how):
     """No reduction has run, so the survivor has no connection whose loss would tell it."""
     strategy = shared_vars.MultiWorkerMirroredStrategy(timeout=TIMEOUT)
     with pytest.raises(tf.errors.OpError):
-        with strategy.scope():
-            tf.Variable(0.0)  # Both workers have started by the time that it is made.
+        make_variable(strategy)  # Both workers have started by the time that it is made.
         if rank == victim:
             os.kill(os.getpid(), how)
         reduce(strategy)

@@ -1,6 +1,7 @@
 """An unchanged program gives one process's result on two workers. One cluster runs them all."""
 
 import collections
+import functools
 import logging.handlers
 import os
 import signal
@@ -196,7 +197,7 @@ def terminated(strategy, rank, folder):
 
 
 def collectives_to_start(strategy, rank, folder):
-    """For few and for many variables: the collectives that make each, and that start a fit."""
+    """For few and for many variables: the collectives that make them, and that start a fit."""
     counts = []
 
     def counted(call):
@@ -212,13 +213,18 @@ def collectives_to_start(strategy, rank, folder):
         finally:
             sys.setprofile(None)
 
-    for size in (2, 20):
+    def build(depth):
         with strategy.scope():
-            made, making = counted(lambda n=size: [keras.Variable([0.0]) for _ in range(n)])
-        for variable in made:
-            variable.assign([7.0 + rank])
-        _, starting = counted(lambda made=made: state.take_chiefs(peers_of(strategy), made, None))
-        counts.append((making / size, starting, {variable.numpy()[0] for variable in made}))
+            model = keras.Sequential([keras.Input((1,)), *map(keras.layers.Dense, [1] * depth)])
+            model.compile("adam", "mse")
+        return model
+
+    for depth in (10, 30):
+        model, making = counted(functools.partial(build, depth))
+        for variable in model.weights:
+            variable.assign(np.full(variable.shape, 7.0 + rank))
+        take = functools.partial(state.take_chiefs, peers_of(strategy), model.weights, None)
+        counts.append((making, counted(take)[1], {w.item() for w in model.get_weights()}))
     return counts
 
 
@@ -326,9 +332,8 @@ def test_restarts_after_sigterm_end_as_an_unbroken_run_does(results):
 
 
 def test_start_up_takes_a_fixed_number_of_collectives(results):
-    for few, many in results["collectives_to_start"]:
-        assert few == (2, 2, {7.0})
-        assert many == (2, 3, {7.0})  # Digests that outgrow a frame take a second gather.
+    # Each time: a gather of lengths, a gather of descriptions or digests, and a broadcast.
+    assert results["collectives_to_start"] == ([(3, 3, {7.0})] * 2,) * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux binds a socket to an interface")

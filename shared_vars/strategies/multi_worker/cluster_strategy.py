@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import cluster
+from shared_vars._tf.classes import mix_in
 from shared_vars.rewrite.options import Mode
 from shared_vars.settings import Settings
 from shared_vars.strategies.mixin import StrategyMixin
@@ -77,7 +78,8 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
             watchdog.watch(peers.roster, timeout, give_up_after)
-            self.extended.shared_vars_agreement = Agreement(peers)  # For `hooks.initial_value`.
+            self.extended.shared_vars_agreement = Agreement(peers)
+            mix_in(self.extended, hooks.AgreeingExtended)
             atexit.register(peers.leave, min(timeout / 2, _LONGEST_WAIT_AT_EXIT))
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:

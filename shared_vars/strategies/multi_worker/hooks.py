@@ -1,7 +1,8 @@
-"""What our multi-worker strategy overrides in TensorFlow's: its server and initial values."""
+"""What our multi-worker strategy overrides in TensorFlow's: its server and its variables."""
 
 from __future__ import annotations
 
+import contextvars
 from typing import Any
 
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from shared_vars._tf import cluster
 from shared_vars._tf.classes import require
 from shared_vars.collectives import through_collective
+from shared_vars.workers.agreement import Agreement, stated_by
 from shared_vars.workers.roster import Roster
 
 
@@ -42,21 +44,46 @@ def _serves(resolver: Any) -> bool:
     return (server.cluster, server.job_name, server.task_index) == wanted
 
 
+# Receives the description and the initial value of the variable being made, if that is eager.
+_eager_value: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("eager_value")
+
+
+class AgreeingExtended:
+    """For the StrategyExtended of a strategy that has peers."""
+
+    shared_vars_agreement: Agreement
+
+    def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
+        values: list[Any] = []
+        token = _eager_value.set(values)
+        try:
+            variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
+        finally:
+            _eager_value.reset(token)
+        for stated, value in values:
+            self.shared_vars_agreement.add(stated, value, variable._values)
+        return variable
+
+    def _scope(self, strategy: Any) -> Any:
+        return _SettlingScope(super()._scope(strategy), self.shared_vars_agreement)  # type: ignore[misc]
+
+    def _call_for_each_replica(self, fn: Any, args: Any, kwargs: Any) -> Any:
+        self.shared_vars_agreement.settle()
+        return super()._call_for_each_replica(fn, args, kwargs)  # type: ignore[misc]
+
+
 def initial_value(
     extended: Any, stock: Any, /, replica_id: int, device: str, primary_var: Any, **kwargs: Any
 ) -> Any:
-    """A copy's initializer. A worker's first copy is checked, and then takes the chief's value.
+    """A copy's initializer. An eager one is this worker's own, until the variable is settled.
 
     `stock` is TensorFlow's `_get_variable_creator_initial_value`, and takes the same arguments.
     """
-    agreement = getattr(extended, "shared_vars_agreement", None)
-    if agreement is None or replica_id > 0:
+    if replica_id > 0 or not isinstance(extended, AgreeingExtended):
         return stock(replica_id, device, primary_var, **kwargs)
-    check = agreement(kwargs)
+    stated, eager_value = stated_by(kwargs), _eager_value.get()
 
     def broadcast(value: tf.Tensor) -> tf.Tensor:
-        if tf.executing_eagerly():
-            return _from_chief(extended, value, device)
         arguments = {**kwargs, "initial_value": value, "dtype": value.dtype}
         return stock(replica_id, device, primary_var, **arguments)()
 
@@ -67,21 +94,30 @@ def initial_value(
             if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
                 value = value.wrapped_value
             value = tf.convert_to_tensor(value, kwargs.get("dtype"))
-            check(value)
+            if not value.dtype.is_numeric and not value.dtype.is_bool:
+                raise TypeError(
+                    f"Workers can share only numbers and booleans, but '{stated['path']}' has "
+                    f"dtype {value.dtype.name}. Make it outside the strategy's scope."
+                )
+            if tf.executing_eagerly():
+                eager_value.append((stated, value))
+                return value
+            extended.shared_vars_agreement.check_now(stated, value)
             return through_collective(broadcast, value, device)
 
     return initializer
 
 
-def _from_chief(extended: Any, value: tf.Tensor, device: str) -> tf.Tensor:
-    """TensorFlow's broadcast has its key as an attribute, so it builds a kernel every time."""
-    group = extended._collective_keys.get_group_key([device])
-    keys = {
-        "group_size": extended._num_workers,
-        "group_key": group,
-        "instance_key": extended._collective_keys.get_instance_key(group, device),
-    }
-    if extended._is_chief:
-        tf.raw_ops.CollectiveBcastSendV2(input=value, **keys)
-        return value
-    return tf.raw_ops.CollectiveBcastRecvV2(shape=tf.shape(value), T=value.dtype, **keys)
+class _SettlingScope:
+    """A strategy's scope, at whose end the workers settle the variables that they have made."""
+
+    def __init__(self, scope: Any, agreement: Agreement) -> None:
+        self._scope, self._agreement = scope, agreement
+
+    def __enter__(self) -> Any:
+        return self._scope.__enter__()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self._scope.__exit__(kind, error, traceback)
+        if kind is None and not tf.distribute.has_strategy():
+            self._agreement.settle()
