@@ -20,7 +20,7 @@ WORKERS = flags.DEFINE_integer("workers", 2, "How many local workers to start.",
 EPOCHS = flags.DEFINE_integer("epochs", 20, "Passes over the training rows.", lower_bound=1)
 BATCH = flags.DEFINE_integer("batch", 32, "Rows for each replica in a step.", lower_bound=1)
 TIMEOUT = flags.DEFINE_float("timeout", 300, "Seconds to wait for the other workers.")
-CHECKPOINTS = flags.DEFINE_string("checkpoints", None, "A folder that all workers can read.")
+CHECKPOINTS = flags.DEFINE_string("checkpoints", None, "A folder for backups, shared or not.")
 
 HELD_OUT = 360
 
@@ -91,46 +91,22 @@ def train() -> None:
     with strategy.scope():
         hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
         model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10)])
-        optimizer = keras.optimizers.Adam(5e-3)
-        optimizer.build(model.trainable_variables)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.Adam(5e-3), loss, metrics=["accuracy"])
 
-    # Only the chief saves, so these stay outside the scope, where workers may differ.
-    done = tf.Variable(0)
-    checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer, done=done)
-    manager = CHECKPOINTS.value and tf.train.CheckpointManager(checkpoint, CHECKPOINTS.value, 2)
-    if manager and manager.restore_or_initialize() and is_chief:
-        print(f"Resuming after epoch {done.numpy()}")
+    # From here on it is the program for one device, except that only the chief prints.
+    rows = tf.data.Dataset.from_tensor_slices((x[HELD_OUT:], y[HELD_OUT:]))
+    batches = rows.shuffle(len(rows)).batch(global_batch)
+    callbacks = []
+    if CHECKPOINTS.value:
+        callbacks = [keras.callbacks.BackupAndRestore(CHECKPOINTS.value, delete_checkpoint=False)]
+    verbose = 2 if is_chief else 0
+    model.fit(batches, epochs=EPOCHS.value, shuffle=False, callbacks=callbacks, verbose=verbose)
 
-    def replica_step(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(images))
-            loss = tf.nn.compute_average_loss(losses, global_batch_size=global_batch)
-        weights = model.trainable_variables
-        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
-        return loss
-
-    @tf.function
-    def step(batch: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        return strategy.reduce("SUM", strategy.run(replica_step, batch), axis=None)
-
-    options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    for epoch in range(done.numpy(), EPOCHS.value):
-        # The order depends on the epoch alone, so all workers, and a resumed run, agree on it.
-        rows = np.random.default_rng(epoch).permutation(np.arange(HELD_OUT, len(x)))
-        data = tf.data.Dataset.from_tensor_slices((x[rows], y[rows])).with_options(options)
-        batches = data.batch(global_batch, drop_remainder=True)
-        loss = np.mean([step(batch) for batch in strategy.experimental_distribute_dataset(batches)])
-        done.assign_add(1)
-        if is_chief:
-            print(f"Epoch {epoch + 1}/{EPOCHS.value}: loss {loss:.4f}", flush=True)
-            if manager:
-                manager.save()
-
-    report = shared_vars.check_replicas([model, optimizer])
+    _, accuracy = model.evaluate(x[:HELD_OUT], y[:HELD_OUT], global_batch, verbose=0)
+    report = shared_vars.check_replicas(model)
     if is_chief:
         print(report)
-        accuracy = np.mean(np.argmax(model(x[:HELD_OUT]), axis=1) == y[:HELD_OUT])
         print(f"Held-out accuracy: {accuracy:.1%}")
 
 
