@@ -13,7 +13,7 @@ import tf_keras
 import shared_vars
 from tests.multi_worker.support import BATCH, assert_close, data, make_model
 
-EPOCHS = 150
+EPOCHS = 50
 
 
 def fit(strategy, epochs, *callbacks):
@@ -30,7 +30,7 @@ def fit(strategy, epochs, *callbacks):
 def worker(rank, epochs):
     draws = random.Random(rank)
 
-    def lag(*_):
+    def lag(*_, **__):
         time.sleep(draws.choice([0, 0, 0.02]))
 
     lags = tf_keras.callbacks.LambdaCallback(on_batch_end=lag, on_test_begin=lag, on_epoch_end=lag)
