@@ -216,6 +216,7 @@ def _adopt_builders(strategy: Any) -> None:
         return
     from shared_vars import optimizers  # These import Keras, which the program has by now.
     from shared_vars.replica_steps import hooks as replica_hooks
+    from shared_vars.workers import fit
 
     replica_hooks.meet_builder(builders[-1])
     keras_steps.adopt_builder(strategy, builders[-1])
@@ -224,3 +225,4 @@ def _adopt_builders(strategy: Any) -> None:
     if model is not None:
         keras_steps.adopt(model, is_compiling=True)
         replica_hooks.meet_compiled(model)
+        fit.adopt(model)

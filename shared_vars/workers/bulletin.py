@@ -7,6 +7,7 @@ is like. The notes of all workers come back from the step as a table, with a lin
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 HEADER = 3  # A note has so many numbers before those that describe the next batch.
+_steps = itertools.count(1)
 
 
 class Source(Protocol):
@@ -39,10 +41,11 @@ class Bulletin:
 
     Attributes:
         flags: The bits that this worker has raised. They go with every step.
+        step: A number for the latest step, which is the same on all workers, and used only once.
     """
 
     def __init__(self) -> None:
-        self.flags = 0
+        self.flags = self.step = 0
         self._heard: int | None = None
 
     def note(self, step: int, source: Source | None, length: int) -> list[int]:
@@ -57,9 +60,13 @@ class Bulletin:
             RuntimeError: They were not running the same step.
         """
         require_same_step(table[:, 0])
+        self.step = next(_steps)
         self._heard = functools.reduce(operator.or_, table[:, 1].tolist(), self._heard or 0)
         if source is not None and table[:, 2].all():
             source.deliver(table[:, HEADER:])
+
+    def clear(self) -> None:
+        self.flags, self._heard = 0, None
 
     def take_flags(self) -> int | None:
         """The flags that came with the steps since the last call. None if no step carried any."""
