@@ -138,14 +138,11 @@ def without_xla(model: Any) -> Iterator[None]:
         vars(model)["_jit_compile"] = asked
 
 
-def has_own_step(model: Any) -> bool:
-    """Whether the user has replaced the model's `train_step` or `test_step`."""
-    steps = (keras_owners.python_function(x) for x in (model.train_step, model.test_step))
-    return any(getattr(step, "__module__", None) != _TRAINER for step in steps)
-
-
-def has_call(model: Any) -> bool:
-    return type(model).call is not sys.modules["keras"].Model.call
+def is_built_by_its_step(model: Any) -> bool:
+    """Whether the model has no `call`, or a stateful layer that has yet to learn a batch's size."""
+    stateful = (x for x in model._flatten_layers() if getattr(x, "stateful", False))
+    has_call = type(model).call is not sys.modules["keras"].Model.call
+    return not has_call or not all(layer.built for layer in stateful)
 
 
 def declared_batch_sizes(model: Any) -> list[int]:

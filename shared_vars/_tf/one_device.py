@@ -85,7 +85,7 @@ class OneDevice:
             # TensorFlow keeps apart the traces that nested functions make under a device function.
             devices = tf.compat.v1.get_default_graph().device(lambda op: op.device)
             with self.scope(), distribute_lib.UpdateContext(0), devices:
-                return tf.nest.map_structure(_read, fn(*args))
+                return tf.nest.map_structure(read, fn(*args))
 
         self.is_traced = True
         with tf.compat.v1.get_default_graph().device(None):
@@ -105,7 +105,8 @@ class OneDevice:
             )
 
 
-def _read(value: Any) -> Any:
+def read(value: Any) -> Any:
+    """A variable among a function's results stands for its value."""
     return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
 
 

@@ -30,7 +30,7 @@ def peek(
     if like_one_device and needed:
         specs = tf.nest.map_structure(distributed_input.first_spec, dataset.element_spec)
         if all(map(_says_enough, tf.nest.flatten(specs))):
-            rows = _rows_to_build_for(caller)
+            rows = next(iter(keras_trainer.declared_batch_sizes(caller.model)), None)
             return iter([tf.nest.map_structure(lambda spec: _made_up(spec, rows), specs)])
     if read_ahead is None and (needed or not like_one_device):
         batches = iterate(dataset)
@@ -48,19 +48,21 @@ def build_from_any_batch(model: Any) -> None:
 
 
 def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> None:
-    """Under a strategy, Keras builds a model by calling it on a batch's first part.
+    """Under a strategy, Keras builds a model early, by calling it on a share's first part.
 
-    A step of the user's may use its batch in any other way, and the model may have no `call` at
-    all. If that call fails, the step builds what it uses, as it does on one device.
+    That need not work: a step of the user's may use its batch in any way, and a stateful layer
+    needs the whole batch's size. The step then builds what it uses, as it does on one device, and
+    raises any error that is the model's own.
     """
-    if keras_trainer.has_own_step(model) and not keras_trainer.has_call(model):
+    can_wait = getattr(settings_of(model.distribute_strategy), "like_one_device", False)
+    if can_wait and keras_trainer.is_built_by_its_step(model):
         return None
     try:
         if not any(map(_is_composite, tf.nest.flatten(data_batch))):
             return stock(iterator=iterator, data_batch=data_batch)
         return keras_trainer.build_from(model, lambda: tf.nest.map_structure(_symbolic, data_batch))
     except Exception:
-        if not keras_trainer.has_own_step(model):
+        if not can_wait:
             raise
 
 
@@ -72,12 +74,6 @@ def _says_enough(spec: Any) -> bool:
         and bool(spec.shape.rank)
         and spec.shape[1:].is_fully_defined()
     )
-
-
-def _rows_to_build_for(caller: keras_trainer.Caller) -> int | None:
-    """The size that the model declares, or else a whole batch's. A stateful layer needs it."""
-    declared = keras_trainer.declared_batch_sizes(caller.model)
-    return declared[0] if declared else caller.data_adapter.batch_size
 
 
 def _made_up(spec: Any, rows: int | None) -> Any:

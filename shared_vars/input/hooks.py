@@ -16,6 +16,7 @@ from shared_vars._tf import autograph, distributed_input, keras_trainer
 from shared_vars._tf.classes import added, mix_in
 from shared_vars.input import empty_shares, first_batch, read_ahead, readers
 from shared_vars.partition.mesh import Mesh
+from shared_vars.workers.peers import peers_of
 
 
 def specialized(distributed: Any) -> Any:
@@ -27,7 +28,21 @@ def specialized(distributed: Any) -> Any:
             distributed_input.let_none_be_empty(shares.element_spec)
             if hasattr(distributed, "_cloned_datasets"):  # Only rebatching makes shares of no rows.
                 pipelines[at] = empty_shares.mended(shares)
+        if not hasattr(distributed, "_cloned_datasets") and tf.executing_eagerly():
+            _agree_on_length(distributed)
     return distributed
+
+
+def _agree_on_length(distributed: Any) -> None:
+    """Keras ends an epoch when the dataset's length says so. Each worker's own may differ."""
+    peers = peers_of(distributed._strategy)
+    if peers is not None:
+        own = int(distributed._cardinality)
+        lengths = peers.exchange("length", own, "distributing a dataset", patient=True)
+        local = len(distributed._strategy.extended.worker_devices)
+        # TensorFlow has negative numbers for endless and unknown.
+        endless_or_unknown = max((x for x in lengths if x < 0), default=None)
+        distributed._cardinality = endless_or_unknown or -(-max(lengths) // local)
 
 
 class _Dataset(Iterable[Any]):

@@ -45,6 +45,8 @@ class Partitioned:
         failed_in_users_code: Whether the latest error came of running or tracing `fn` itself.
     """
 
+    autograph_info__ = None  # Tells AutoGraph to call it as it is.
+
     def __init__(
         self,
         strategy: Any,
@@ -117,7 +119,7 @@ class Partitioned:
             )
             with one_device.OneDevice(self.strategy, self._on_question).scope():
                 self.failed_in_users_code = True
-                results = self._fn(*args, **kwargs)
+                results = tf.nest.map_structure(one_device.read, self._fn(*args, **kwargs))
         self.failed_in_users_code = False
         return results
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars import collectives, keras_steps, partition, tracing_report
-from shared_vars._tf import distribute, keras_trainer, one_device
+from shared_vars._tf import autograph, distribute, keras_trainer, one_device
 from shared_vars.functions import function
 from shared_vars.rewrite.options import MODES, Mode
 from shared_vars.settings import Settings
@@ -88,6 +88,7 @@ class StrategyMixin:
         """How the latest steps were traced, and what their replicas exchange."""
         return tracing_report.report_of(self)
 
+    @autograph.unconverted
     def partition(self, fn: Callable[..., Any], *, jit_compile: bool = False) -> Callable[..., Any]:
         """Makes a function that is written for one device run on all replicas.
 
@@ -116,6 +117,7 @@ class StrategyMixin:
         keras_steps.adopt(model)  # From now on XLA is given one replica's ops at a time.
         return 1
 
+    @autograph.unconverted
     def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
         """As TensorFlow's. The logs of a partitioned step already cover all replicas."""
         if isinstance(value, tf.Tensor) and hasattr(value, "shared_vars_is_whole"):
