@@ -15,7 +15,7 @@ SUITES = (
     "fit",
     "start_up",
     "xla",
-    "corrections",
+    "revision",
     "functions",
     "strategy",
     "growth",

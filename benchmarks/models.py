@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -28,23 +29,43 @@ def mobilenet() -> keras.Model:
     return keras.applications.MobileNetV2((32, 32, 3), alpha=0.35, weights=None, classes=10)
 
 
-def transformer(blocks: int = 12, width: int = 64, length: int = 16) -> keras.Model:
+def transformer(
+    blocks: int = 12, width: int = 64, length: int = 16, dropout: float = 0.0
+) -> keras.Model:
     """An encoder from inputs of shape (length, width) to ten logits."""
+    layers = keras.layers
     x = inputs = keras.Input((length, width))
     for _ in range(blocks):
-        y = keras.layers.LayerNormalization(**_NORM)(x)
-        x = x + keras.layers.MultiHeadAttention(4, width // 4, **_BIAS)(y, y)
-        y = keras.layers.Dense(2 * width, "relu", **_BIAS)(
-            keras.layers.LayerNormalization(**_NORM)(x)
-        )
-        x = x + keras.layers.Dense(width, **_BIAS)(y)
-    return keras.Model(inputs, keras.layers.Dense(10)(keras.layers.GlobalAveragePooling1D()(x)))
+        y = layers.LayerNormalization(**_NORM)(x)
+        x = x + layers.MultiHeadAttention(4, width // 4, dropout=dropout, **_BIAS)(y, y)
+        y = layers.Dense(2 * width, "relu", **_BIAS)(layers.LayerNormalization(**_NORM)(x))
+        x = x + layers.Dense(width, **_BIAS)(layers.Dropout(dropout)(y) if dropout else y)
+    return keras.Model(inputs, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
 
 
-def perceptron(widths: tuple[int, ...] = (784, 256, 128, 128, 128, 10)) -> keras.Model:
-    """A classifier from `widths[0]` features to `widths[-1]` logits."""
-    hidden = [keras.layers.Dense(width, "relu") for width in widths[1:-1]]
-    return keras.Sequential([keras.Input(widths[:1]), *hidden, keras.layers.Dense(widths[-1])])
+def perceptron(
+    widths: tuple[int, ...] = (784, 256, 128, 128, 128, 10), library: Any = keras
+) -> keras.Model:
+    """A classifier from `widths[0]` features to `widths[-1]` logits, in Keras or in tf_keras."""
+    hidden = [library.layers.Dense(width, "relu") for width in widths[1:-1]]
+    return library.Sequential(
+        [library.Input(widths[:1]), *hidden, library.layers.Dense(widths[-1])]
+    )
+
+
+def convolutional() -> keras.Model:
+    """Four convolutions with BatchNormalization, from images of 32 pixels to ten logits."""
+    layers = keras.layers
+    stack = [keras.Input((32, 32, 3))]
+    for width in (16, 32, 64, 128):
+        stack += [layers.Conv2D(width, 3, 2, "same"), layers.BatchNormalization(), layers.ReLU()]
+    return keras.Sequential([*stack, layers.GlobalAveragePooling2D(), layers.Dense(10)])
+
+
+def recurrent() -> keras.Model:
+    """An LSTM of width 64, from 32 steps of 32 features to ten logits."""
+    layer = keras.layers.LSTM(64, use_cudnn=False if _EMULATED else "auto")
+    return keras.Sequential([keras.Input((32, 32)), layer, keras.layers.Dense(10)])
 
 
 def encoder(
@@ -54,18 +75,30 @@ def encoder(
     vocabulary: int = 30522,
     length: int = 16,
     classes: int = 2,
+    library: Any = keras,
 ) -> keras.Model:
     """From `length` int32 tokens to logits. The defaults give MiniLM-L6's shape: 22M weights."""
-    layers = keras.layers
-    tokens = keras.Input((length,), dtype="int32")
-    positions = keras.ops.cumsum(keras.ops.ones_like(tokens), axis=1) - 1
+    layers, ops = library.layers, keras.ops if library is keras else tf
+    tokens = library.Input((length,), dtype="int32")
+    positions = ops.cumsum(ops.ones_like(tokens), axis=1) - 1
     x = layers.Embedding(vocabulary, width)(tokens) + layers.Embedding(512, width)(positions)
     x = layers.LayerNormalization()(x)
     for _ in range(blocks):
         x = layers.LayerNormalization()(x + layers.MultiHeadAttention(heads, width // heads)(x, x))
         inner = layers.Dense(4 * width, "gelu")(x)
         x = layers.LayerNormalization()(x + layers.Dense(width)(inner))
-    return keras.Model(tokens, layers.Dense(classes)(layers.GlobalAveragePooling1D()(x)))
+    return library.Model(tokens, layers.Dense(classes)(layers.GlobalAveragePooling1D()(x)))
+
+
+@functools.lru_cache(maxsize=1)
+def data_for(model: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random inputs and labels for "perceptron" or "encoder"."""
+    random = np.random.default_rng(0)
+    if model == "encoder":
+        x, classes = random.integers(30522, size=(rows, 16), dtype="int32"), 2
+    else:
+        x, classes = random.random((rows, 784), "float32"), 10
+    return x, random.integers(classes, size=rows)
 
 
 def _keras_mlp() -> keras.Model:

@@ -1,92 +1,108 @@
-"""Two worker processes on one machine: the training step, and the cost of checking variables."""
+"""A step of `fit` on two local workers, over what it cannot do without.
+
+That floor is one process's step on the whole batch, plus one bare all-reduce of the gradient.
+TensorFlow's own class runs tf_keras, since Keras 3's `fit` fails on it. PyTorch's DDP is measured
+if PyTorch is installed.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import importlib.util
 import json
-import multiprocessing
 import os
-import socket
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-import keras
+import numpy as np
 import tensorflow as tf
 
 import shared_vars
-from benchmarks import harness, models
+from benchmarks import harness, models, processes
 
-LAYERS = 50
-STEP_ROUNDS, STEPS_PER_ROUND, BUILD_ROUNDS = 31, 5, 9
+LOGICAL_CPUS = 1
+OURS, ALONE, STOCK, DDP = "ours", "one process", "TensorFlow's class", "PyTorch's DDP"
+# Model: the rows of a batch, the steps that are timed together, and the rounds.
+CASES = {"perceptron": (64, 30, 9), "encoder": (8, 3, 5)}
+_side: dict[str, Any] = {}
 
 
 def rows() -> Iterator[harness.Row]:
-    """Times are the chief's. One cluster runs both strategies, so that their runs interleave."""
+    workers = {OURS: 2, ALONE: 1}
+    for side, package in ((STOCK, "tf_keras"), (DDP, "torch")):
+        if importlib.util.find_spec(package):
+            workers[side] = 2
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
-        addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        (steps, builds), _ = pool.map(functools.partial(_worker, addresses), range(2))
-
-    case = f"Two workers, {LAYERS} dense layers"
-    yield harness.Row(f"{case}: Adam step, stock / ours", steps["stock"], steps["ours"])
-    yield harness.Row(
-        f"{case}: making the variables, ours with the check / stock",
-        builds["ours"],
-        builds["stock"],
-    )
+        sides = {
+            x: stack.enter_context(processes.started(n, _start, x)) for x, n in workers.items()
+        }
+        for name, (_, _, rounds) in CASES.items():
+            turns = {side: (pools, _step, name) for side, pools in sides.items()}
+            turns["all-reduce"] = sides[OURS], _all_reduce, name
+            times = processes.take_turns(turns, rounds)
+            floor = [a + b for a, b in zip(times.pop(ALONE), times.pop("all-reduce"))]
+            for side, seconds in times.items():
+                yield harness.Row(f"{name.capitalize()}: {side} / the floor", seconds, floor)
 
 
-def _worker(addresses: list[str], index: int) -> tuple[dict[str, list[float]], ...]:
-    task = {"type": "worker", "index": index}
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
-    ours = shared_vars.MultiWorkerMirroredStrategy()
-    stock = tf.distribute.MultiWorkerMirroredStrategy()
-    steps = {
-        "stock": _step(stock, keras.optimizers.Adam),
-        "ours": _step(ours, keras.optimizers.Adam),
-    }
-    builds = {"stock": lambda: _build(stock), "ours": lambda: _build(ours)}
-    return _in_lockstep(steps, STEP_ROUNDS, STEPS_PER_ROUND), _in_lockstep(builds, BUILD_ROUNDS, 1)
+def _start(side: str, addresses: list[str], index: int) -> None:
+    _side.update(name=side, index=index)
+    if side == DDP:
+        from benchmarks import torch_models
+
+        torch_models.join(addresses, index)
+    elif side == ALONE:
+        _side["strategy"] = tf.distribute.get_strategy()
+    else:
+        task = {"type": "worker", "index": index}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+        package = shared_vars if side == OURS else tf.distribute
+        _side["strategy"] = package.MultiWorkerMirroredStrategy()
 
 
-def _build(strategy: Any) -> keras.Model:
-    with strategy.scope():
-        return models.dense_stack(LAYERS)
+def _step(name: str) -> float:
+    """The mean time from the end of one step to the end of the next, input included."""
+    size, steps, _ = CASES[name]
+    x, y = models.data_for(name, size * (steps + 1))
+    if _side["name"] == DDP:
+        from benchmarks import torch_models
+
+        ends = torch_models.train(name, x, y, size)
+    else:
+        library, model = _model(name)
+        ends = []
+        clock = library.callbacks.LambdaCallback(
+            on_batch_end=lambda *_: ends.append(time.perf_counter())
+        )
+        model.fit(x, y, size, shuffle=False, callbacks=[clock], verbose=0)
+    return float(np.mean(np.diff(ends)))
 
 
-def _step(strategy: Any, make_optimizer: Callable[[], Any]) -> Callable[[], object]:
-    model = _build(strategy)
-    with strategy.scope():
-        optimizer = make_optimizer()
-        optimizer.build(model.trainable_variables)
+@functools.lru_cache(maxsize=1)
+def _model(name: str) -> tuple[Any, Any]:
+    library = importlib.import_module("tf_keras" if _side["name"] == STOCK else "keras")
+    with _side["strategy"].scope():
+        model = getattr(models, name)(library=library)
+        loss = library.losses.SparseCategoricalCrossentropy(from_logits=True)
+        model.compile(library.optimizers.AdamW(), loss)
+    return library, model
 
-    def replica(x: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_mean((model(x) - x) ** 2)
-        weights = model.trainable_variables
-        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
-        return loss
+
+def _all_reduce(name: str) -> float:
+    return harness.seconds(_reducer(name), CASES[name][1])
+
+
+@functools.lru_cache(maxsize=1)
+def _reducer(name: str) -> Callable[[], object]:
+    """One collective of TensorFlow's, with nothing of ours around it."""
+    size = _model(name)[1].count_params()
+    keys = {"group_size": 2, "group_key": 77, "instance_key": size, "ordering_token": []}
 
     @tf.function
-    def step(x: tf.Tensor) -> tf.Tensor:
-        return strategy.reduce("MEAN", strategy.run(replica, (x,)), axis=None)
+    def reduce(vector: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.CollectiveReduceV2(input=vector, merge_op="Add", final_op="Id", **keys)
 
-    return functools.partial(step, tf.random.normal((8, 16)))
-
-
-def _in_lockstep(
-    calls: dict[str, Callable[[], object]], rounds: int, repeats: int
-) -> dict[str, list[float]]:
-    """Like `harness.interleave`, but with fixed counts: the workers must make the same calls."""
-    names = list(calls)
-    for call in calls.values():
-        harness.seconds(call, repeats)
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(harness.scaled(rounds)):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            samples[name].append(harness.seconds(calls[name], repeats))
-    return samples
+    return functools.partial(reduce, tf.ones([size]))

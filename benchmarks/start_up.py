@@ -47,8 +47,8 @@ def start_up(side: str, xla: bool = False) -> float:
     return time.perf_counter() - start
 
 
-def steady_step(name: str, trace_once: bool = True, xla: bool = False) -> Callable[[], object]:
-    strategy = shared_vars.MirroredStrategy([f"CPU:{i}" for i in range(4)], trace_once=trace_once)
+def steady_step(name: str, xla: bool = False) -> Callable[[], object]:
+    strategy = shared_vars.MirroredStrategy([f"CPU:{i}" for i in range(4)])
     model, batch = first_step(strategy, name, xla)
     batches = tf.data.Dataset.from_tensors(batch).repeat()
     return functools.partial(
@@ -62,7 +62,6 @@ def rows() -> Iterator[Row]:
             "TensorFlow transformer 8",
             "ours transformer 8",
         ),
-        "Transformer, ours: 8 replicas over 2": ("ours transformer 8", "ours transformer 2"),
         "Transformer, ours: 16 replicas over 2": ("ours transformer 16", "ours transformer 2"),
         "Encoder, 4 replicas: TensorFlow's over ours": ("TensorFlow encoder 4", "ours encoder 4"),
     }
@@ -70,7 +69,3 @@ def rows() -> Iterator[Row]:
     seconds = harness.alternate(start_up, sides, rounds=2)
     for case, (top, bottom) in cases.items():
         yield Row(case, seconds[top], seconds[bottom])
-    for name in ("perceptron", "transformer"):
-        steps = {str(once): steady_step(name, once) for once in (False, True)}
-        each, shared = harness.interleave(steps, rounds=101).values()
-        yield Row(f"Steady step of the {name}, 4 replicas: a trace each over one", each, shared)

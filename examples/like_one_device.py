@@ -15,8 +15,6 @@ import numpy as np
 import tensorflow as tf
 from absl import app, flags
 
-import shared_vars
-
 _EPOCHS = flags.DEFINE_integer("epochs", 12, "Passes over the data.", lower_bound=1)
 _PLOT = flags.DEFINE_string("plot", None, "Where to save a plot of the loss. Needs matplotlib.")
 
@@ -38,40 +36,10 @@ def train(strategy: tf.distribute.Strategy, x: np.ndarray, y: np.ndarray) -> lis
     return history.history["loss"]
 
 
-def plot(losses: dict[str, list[float]], replicas: int, path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
-    styles = [
-        {"color": "0.75", "linewidth": 6},
-        {"color": "tab:red", "marker": "."},
-        {"color": "tab:blue", "marker": "."},
-    ]
-    for (name, values), style in zip(losses.items(), styles):
-        axes.plot(range(1, len(values) + 1), values, label=name, **style)
-    axes.set_title(f"Digits on {replicas} replicas, with clipping and a short last batch")
-    axes.set(xlabel="epoch", ylabel="training loss", ylim=0)
-    axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def main(_: Sequence[str]) -> None:
-    devices = common.devices()
     (x, y), _held_out = common.digits()
-    strategies = {
-        "one device": tf.distribute.get_strategy(),
-        "tf.distribute.MirroredStrategy": tf.distribute.MirroredStrategy(devices),
-        "shared_vars.MirroredStrategy": shared_vars.MirroredStrategy(devices),
-    }
-    losses = {name: train(strategy, x[:ROWS], y[:ROWS]) for name, strategy in strategies.items()}
-    for name, values in losses.items():
-        gap = np.abs(np.subtract(values, losses["one device"])).max()
-        print(f"{name:32}last loss {values[-1]:.4f}, at most {gap:.1e} from one device's")
-    if _PLOT.value:
-        plot(losses, len(devices), _PLOT.value)
+    title = "Digits on {} replicas, with clipping and a short last batch"
+    common.compare(lambda strategy: train(strategy, x[:ROWS], y[:ROWS]), title, _PLOT.value)
 
 
 if __name__ == "__main__":

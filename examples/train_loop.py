@@ -26,20 +26,18 @@ def main(_: list[str]) -> None:
         model = keras.Sequential([keras.Input((64,)), *hidden, keras.layers.Dense(10)])
         optimizer = keras.optimizers.Adam(0.002)
 
-    def replica_step(pixels: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    @strategy.partition  # In place of tf.function. The step is written as for one device.
+    def step(pixels: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, model(pixels))
-            loss = tf.nn.compute_average_loss(losses, global_batch_size=BATCH)
+            loss = tf.reduce_mean(losses)
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
         return loss
 
-    @tf.function  # A plain one. It is merged because it uses the strategy's variables.
-    def step(batch: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        return strategy.reduce("SUM", strategy.run(replica_step, batch), axis=None)
-
-    print(shared_vars.explain(step, next(iter(batches))), end="\n\n")
+    print(shared_vars.check_step(step, *next(iter(batches))), end="\n\n")
+    print(strategy.tracing_report(), end="\n\n")
     for epoch in range(1, _EPOCHS.value + 1):
-        losses = [step(batch) for batch in batches]
+        losses = [step(*batch) for batch in batches]
         print(f"Epoch {epoch}: loss {tf.reduce_mean(losses):.4f}", flush=True)
     predicted = model(test_pixels).numpy().argmax(1)
     print(f"Held-out accuracy: {(predicted == test_labels).mean():.1%}")

@@ -4,15 +4,27 @@ import re
 
 import pytest
 
-from tests.support import run_python
+from tests.support import needs_xla, run_python
 
 
 @pytest.mark.parametrize("name", ["train_keras", "train_loop", "towers"])
 def test_digits_are_learnt(name):
     output = run_python(f"examples/{name}.py")
     assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 95
-    evidence = "4 shared, 0 unclaimed" if name == "towers" else r"PU:1 +([1-9]\d*) of \d+"
-    assert re.search(evidence, output)
+    evidence = {
+        "train_keras": r"PU:1 +([1-9]\d*) of \d+",
+        "train_loop": "The replicas agree with one device",
+        "towers": "4 shared, 0 unclaimed",
+    }
+    assert re.search(evidence[name], output)
+
+
+@needs_xla  # Keras compiles the step for a single GPU.
+def test_only_our_strategy_trains_the_contrastive_model_like_one_device():
+    output = run_python("examples/contrastive.py", "--epochs=2")
+    alone, theirs, ours = map(float, re.findall(r"at most (\S+) from", output))
+    assert alone == 0
+    assert ours < 1e-3 < 0.1 < theirs
 
 
 def test_wrong_weights():
