@@ -40,6 +40,7 @@ class Node:
         walk: Takes a program, a graph, its inputs' values and the wanted outputs. It partitions
             the graph into the program, and returns its outputs' values.
         copied: The op that `run_whole` made.
+        moments: For a Mean over rows, the means of its input and of the square, once they are sent.
     """
 
     op: Any
@@ -48,6 +49,7 @@ class Node:
     wanted: Collection[int]
     walk: Callable[..., list[Any]]
     copied: Any = None
+    moments: Any = None
 
     @functools.cached_property
     def need(self) -> Need:

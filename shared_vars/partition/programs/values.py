@@ -21,6 +21,7 @@ from shared_vars.partition.programs.layouts import (
 )
 from shared_vars.partition.programs.program import Exchange, Program
 
+_MOST_SLICED_AXES = 7
 _DEEPEST_REQUEST = 100  # So many ops in a row are computed on shares for a request. Then we slice.
 
 
@@ -169,7 +170,7 @@ class Value:
 
 def _cut(tensor: Any, axis: int, start: Any, length: Any) -> Any:
     rank = tensor.shape.rank
-    if rank is None:
+    if rank is None or rank > _MOST_SLICED_AXES:
         return tf.gather(tensor, tf.range(start, start + length), axis=axis)
     begin = [start if at == axis else 0 for at in range(rank)]
     return tf.slice(tensor, begin, [length if at == axis else -1 for at in range(rank)])

@@ -89,3 +89,9 @@ def _with_shape(node: Node) -> Signature:
         return [tf.ensure_shape(tensors[0], own)]
 
     return Signature([labels], [labels], linear=_FIRST, emit=emit)
+
+
+@rule("Bitcast")
+def _bitcast(node: Node) -> Signature | None:
+    labels = letters(node.rank(0))
+    return Signature([labels], [labels]) if node.attr("T").size == node.attr("type").size else None

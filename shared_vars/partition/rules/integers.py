@@ -183,6 +183,7 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Reshape": lambda node, x, shape: x.reshape(_exact(shape)),
     "ExpandDims": lambda node, x, axis: np.expand_dims(x, _exact(axis).item()),
     "Squeeze": lambda node, x: np.squeeze(x, tuple(node.attr("squeeze_dims")) or None),
+    "Transpose": lambda node, x, order: np.transpose(x, _exact(order)),
     "StridedSlice": _strided_slice,
     "Slice": _slice,
     "GatherV2": _gather,

@@ -83,39 +83,49 @@ def _mean(node: Node) -> Signature | list[Value] | None:
         return [mean * tf.cast(share.rows / share.total, dtype)]
 
     signature.emit = emit
-    label = _reduces_rows(node, signature)
-    return (label and _variance(node, signature, label)) or signature
+    return (_reduces_rows(node, signature) and _around_mean(node, signature)) or signature
 
 
-def _variance(node: Node, signature: Signature, label: str) -> list[Value] | None:
-    """The mean of (x - mean(x))², in the same exchange as mean(x).
+def _around_mean(node: Node, signature: Signature) -> list[Value] | None:
+    """The mean of x - mean(x), or of its square, without waiting for mean(x) to be exchanged."""
+    maker, is_square = node.inputs[0].origin, False
+    if maker is not None and maker.op.type == "Square":
+        maker, is_square = maker.inputs[0].origin, True
+    if maker is None or maker.op.type not in ("Sub", "SquaredDifference")[: 2 - is_square]:
+        return None
+    (x, mean), axes = maker.inputs, node.axes(1, node.rank(0))
+    of_x = mean.origin
+    if of_x is None or of_x.op.type != "Mean" or of_x.inputs[0] is not x or x.dtype.size > 4:
+        return None
+    if not of_x.attr("keep_dims") or {*of_x.axes(1, node.rank(0))} != {*axes}:
+        return None
+    if mean.program is not node.program or x.layout != node.inputs[0].layout:
+        return None
+    of_x.moments = of_x.moments or _moments(of_x, axes)
+    (first, second), centre = of_x.moments, tf.cast(mean.get(WHOLE, node.need), tf.float64)
+    result = first - centre
+    if is_square or maker.op.type == "SquaredDifference":
+        result = tf.maximum(second - tf.square(first), 0) + tf.square(result)
+    result = tf.cast(result if node.attr("keep_dims") else tf.squeeze(result, axes), x.dtype)
+    return [node.result(0, WHOLE, result, Facts(tuple(signature.dims or ())))]
+
+
+def _moments(mean: Node, axes: list[int]) -> list[Any]:
+    """The whole batch's means of a Mean's input and of its square.
 
     Each replica measures around its own mean. The parts are put together in float64, where the
-    squares of a large mean do not swamp a small variance.
+    square of a large mean does not swamp a small variance.
     """
-    squares = node.inputs[0].origin
-    if squares is None or squares.op.type != "SquaredDifference" or node.inputs[0].dtype.size > 4:
-        return None
-    x, mean = squares.inputs
-    of_x = mean.origin is not None and mean.origin.op.type == "Mean" and mean.origin.inputs[0] is x
-    if not of_x or not mean.origin.attr("keep_dims") or mean.program is not node.program:
-        return None
-    axes, share = node.axes(1, node.rank(0)), node.program.share
-    if x.layout != node.inputs[0].layout or {*mean.origin.axes(1, node.rank(0))} != {*axes}:
-        return None
-    own = x.get(x.layout, node.need)
+    x, share = mean.inputs[0], mean.program.share
+    own = x.get(x.layout, mean.need)
     centre = tf.reduce_mean(own, axes, keepdims=True)
     spread = tf.reduce_mean(tf.math.squared_difference(own, centre), axes, keepdims=True)
-    node.program.on_rows.update((centre.op, spread.op))
+    mean.program.on_rows.update((centre.op, spread.op))
     centre, spread = tf.cast(centre, tf.float64), tf.cast(spread, tf.float64)
-    weight = tf.cast(share.rows / share.total, tf.float64)
+    weight = tf.cast(share.rows, tf.float64) / tf.cast(share.total, tf.float64)
     parts = share.unless_borrowed(tf.stack([centre, spread + tf.square(centre)]) * weight)
-    total = Value(node.program, tf.float64, Facts(), PARTIAL, parts).get(WHOLE, node.need)
-    first, second = tf.unstack(total, 2)
-    mean.keep(WHOLE, tf.cast(first, x.dtype))
-    variance = tf.cast(tf.maximum(second - tf.square(first), 0), x.dtype)
-    variance = variance if node.attr("keep_dims") else tf.squeeze(variance, axes)
-    return [node.result(0, WHOLE, variance, Facts(tuple(signature.dims or ())))]
+    total = Value(mean.program, tf.float64, Facts(), PARTIAL, parts).get(WHOLE, mean.need)
+    return tf.unstack(total, 2)
 
 
 @rule("Max Min Any All Prod")
