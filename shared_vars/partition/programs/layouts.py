@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Union
+from typing import ClassVar, Union
 
 
 class Kind(enum.Enum):
@@ -22,9 +22,22 @@ class Split:
     """
 
     axis: int
+    count: ClassVar[int] = 1
 
 
-Layout = Union[Kind, Split]
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """An axis is `count` equal blocks, one after another, and each of them is split."""
+
+    axis: int
+    count: int
+
+
+def in_blocks(axis: int, count: int) -> Split | Blocks:
+    return Split(axis) if count == 1 else Blocks(axis, count)
+
+
+Layout = Union[Kind, Split, Blocks]
 WHOLE, PARTIAL, OPAQUE = Kind.WHOLE, Kind.PARTIAL, Kind.OPAQUE
 
 

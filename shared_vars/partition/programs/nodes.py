@@ -12,7 +12,7 @@ import tensorflow as tf
 from shared_vars._tf import graph_pieces
 from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import WHOLE, Layout, Split
+from shared_vars.partition.programs.layouts import WHOLE, Blocks, Layout, Split
 from shared_vars.partition.programs.program import Exchange, Program
 from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Need, Value
@@ -125,7 +125,7 @@ class Node:
     def run_whole(self, facts: Sequence[Facts | None] = (), once: bool = False) -> list[Value]:
         """Runs the op as one device would. This is right for every op without state."""
         need = Need(self.op, lacks_rule=True)
-        gathers = any(x.gathered or isinstance(x.layout, Split) for x in self.inputs)
+        gathers = any(x.gathered or isinstance(x.layout, (Split, Blocks)) for x in self.inputs)
         op = self.copy([x.get(WHOLE, need) for x in self.inputs])
         if once or gathers:
             self.program.run_once(op)

@@ -38,8 +38,9 @@ class Share:
     def batch_dim(self) -> Dim:
         return self.total if isinstance(self.total, int) else sizes.ROWS
 
-    def divides(self, dim: Dim) -> bool:
+    def divides(self, dim: Dim, blocks: int = 1) -> bool:
         """Whether an axis of this length certainly has equally many entries for each row."""
+        dim = dim if blocks == 1 else sizes.divided(dim, blocks)
         return dim != 0 and sizes.divided(dim, self.batch_dim) is not None
 
     def static_length(self, dim: Dim) -> int | None:

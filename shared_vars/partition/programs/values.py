@@ -15,6 +15,7 @@ from shared_vars.partition.programs.layouts import (
     OPAQUE,
     PARTIAL,
     WHOLE,
+    Blocks,
     CannotConvert,
     Layout,
     Split,
@@ -84,7 +85,7 @@ class Value:
         if self.dims is None or layout is OPAQUE:
             return tf.TensorShape(None)
         shape = [x if isinstance(x, int) else None for x in self.dims]
-        if isinstance(layout, Split) and self.dtype != tf.variant:
+        if isinstance(layout, (Split, Blocks)) and self.dtype != tf.variant:
             shape[layout.axis] = self.program.share.static_length(self.dims[layout.axis])
         return tf.TensorShape(shape)
 
@@ -110,6 +111,8 @@ class Value:
             return self._constants[graph]
         if layout in self.forms:
             return self.forms[layout]
+        if isinstance(layout, Split) and self._is_cut_by_asker(layout.axis):
+            return self._own_rows(self.get(WHOLE, need), layout.axis)
         with self.program.building():
             tensor = None
             if self.remake and (layout is WHOLE or need.depth < _DEEPEST_REQUEST):
@@ -119,6 +122,12 @@ class Value:
         is_for_one_device = need.device is not None and self.layout is not WHOLE
         return tensor if is_for_one_device else self.keep(layout, tensor)
 
+    def _is_cut_by_asker(self, axis: int) -> bool:
+        """A cut that can fail stays in the branch or the body that asks, which may never run."""
+        if self.dtype == tf.variant or tf.compat.v1.get_default_graph() is self.program.graph:
+            return False
+        return self.dims is None or not self.program.share.divides(self.dims[axis])
+
     def _converted(self, layout: Layout, need: Need) -> Any:
         if self.dtype == tf.variant or OPAQUE in (layout, self.layout):
             raise CannotConvert
@@ -126,6 +135,10 @@ class Value:
             return self.program.share.on_first(self.get(WHOLE, need))
         if isinstance(layout, Split):
             return self._own_rows(self.get(WHOLE, need), layout.axis)
+        if isinstance(layout, Blocks):
+            return self._through_blocks(layout, WHOLE, Split(layout.axis + 1), need)
+        if isinstance(self.layout, Blocks):
+            return self._through_blocks(self.layout, Split(self.layout.axis + 1), WHOLE, need)
         tensor = self.forms[self.layout]
         exchange = Exchange("sum", [tensor], need.cause, None, need.device, need.lacks_rule)
         if isinstance(self.layout, Split):
@@ -137,6 +150,16 @@ class Value:
                 exchange.inputs = [self._among_zeros(exchange.inputs[0], tensor, self.layout.axis)]
                 exchange.axis = None
         return self.program.add(exchange, [(self.dtype, self.shape_in(WHOLE))])[0]
+
+    def _through_blocks(self, blocks: Blocks, old: Layout, new: Layout, need: Need) -> Any:
+        """Gives the blocks an axis of their own, converts that tensor, and joins them again."""
+        axis, dims = blocks.axis, self.dims or ()
+        tensor = self.get(WHOLE if old is WHOLE else blocks, need)
+        lengths = (blocks.count, sizes.divided(dims[axis], blocks.count))
+        facts = Facts((*dims[:axis], *lengths, *dims[axis + 1 :]))
+        stacked = tf.stack(tf.split(tensor, blocks.count, axis), axis)
+        converted = Value(self.program, self.dtype, facts, old, stacked).get(new, need)
+        return tf.concat(tf.unstack(converted, blocks.count, axis), axis)
 
     def _own_rows(self, whole: Any, axis: int) -> Any:
         share = self.program.share
@@ -181,7 +204,7 @@ def _completed(facts: Facts, shape: Any, layout: Layout, program: Program) -> Fa
     dims = facts.dims
     if shape is not None and shape.rank is not None and layout is not OPAQUE:
         own = shape.as_list()
-        if isinstance(layout, Split) and own:
+        if isinstance(layout, (Split, Blocks)) and own:
             length, held = own[layout.axis], program.share.held
             is_known = length is not None and isinstance(held, int)
             own[layout.axis] = length // held * program.share.total if is_known else None
@@ -190,7 +213,7 @@ def _completed(facts: Facts, shape: Any, layout: Layout, program: Program) -> Fa
         return facts
     if not all(isinstance(x, int) for x in dims):
         completed = [sizes.unknown() if x is None else sizes.named(x) for x in dims]
-        if isinstance(layout, Split) and dims[layout.axis] is None:
+        if isinstance(layout, (Split, Blocks)) and dims[layout.axis] is None:
             completed[layout.axis] = sizes.times(program.share.batch_dim, sizes.unknown())
         dims = tuple(completed)
     if facts.entries is None:

@@ -1,6 +1,7 @@
 """The rules by which ops run on shares, in families. An op that has none runs whole."""
 
 from shared_vars.partition.rules import (
+    blocks,
     containers,
     control,
     elementwise,
@@ -17,6 +18,7 @@ from shared_vars.partition.rules.signatures import RULES
 
 __all__ = [
     "RULES",
+    "blocks",
     "containers",
     "control",
     "elementwise",

@@ -33,7 +33,8 @@ _LINEAR = {
     Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad
     Sqrt SqrtGrad Square SquaredDifference Sub Tan Tanh TanhGrad Xdivy Xlog1py Xlogy
     Bucketize StaticRegexReplace StringLength StringLower StringStrip StringToHashBucketFast
-    StringToHashBucketStrong StringToNumber StringUpper
+    StringToHashBucketStrong StringToNumber StringUpper StaticRegexFullMatch StringJoin
+    BesselI0e BesselI1e Div Igamma Igammac Ndtri TruncateDiv
 """)
 def _elementwise(node: Node) -> Signature | None:
     if node.op.type in ("Equal", "NotEqual") and not node.attr("incompatible_shape_error"):

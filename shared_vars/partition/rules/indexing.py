@@ -54,6 +54,20 @@ def _segment_sum(node: Node) -> Signature:
     return Signature([labels, labels[:count]], ["." + labels[count:]], labels[:count], dims=dims)
 
 
+@rule("Bincount DenseBincount")
+def _histogram(node: Node) -> Signature | None:
+    """A matrix is counted row by row. Weights with no elements stand for ones."""
+    is_dense, labels = node.op.type == "DenseBincount", letters(node.rank(0))
+    has_weights = 0 not in node.dims(2)
+    if has_weights and node.dims(2) != node.dims(0):
+        return None
+    if is_dense and len(labels) == 2:
+        return Signature(["a.", "", "a." * has_weights], ["a."])
+    if is_dense and node.attr("binary_output"):
+        return None
+    return Signature([labels, "", labels * has_weights], ["."], labels)
+
+
 @rule("OneHot")
 def _one_hot(node: Node) -> Signature:
     labels, dims, depth = letters(node.rank(0)), node.dims(0), node.inputs[1].facts.entries

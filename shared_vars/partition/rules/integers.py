@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts, each
-from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Layout, Split
+from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Blocks, Layout, Split
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.sizes import Dim, Size
 from shared_vars.partition.programs.values import Need, Value
@@ -231,6 +231,14 @@ def _measure(node: Node) -> list[Value]:
     return results
 
 
+@rule("Range")
+def _count(node: Node) -> list[Value]:
+    """It runs whole. With its length known, what is computed from it can be split."""
+    bounds = [x.facts.entries for x in node.inputs]
+    is_plain = all(x is not None for x in bounds) and (bounds[0], bounds[2]) == (0, 1)
+    return node.run_whole([Facts((bounds[1].item(),)) if is_plain else None])
+
+
 def _measurer(node: Node, value: Value, dtype: tf.DType) -> Callable[[Layout, Need], Any]:
     def measure(layout: Layout, need: Need) -> Any:
         if layout is not WHOLE:
@@ -253,7 +261,7 @@ def _whole_shape(node: Node, value: Value) -> Any:
     for layout, tensor in value.forms.items():
         if layout is PARTIAL or value.dtype == tf.variant:
             return tf.shape(tensor)
-        if isinstance(layout, Split) and (
+        if isinstance(layout, (Split, Blocks)) and (
             layout == value.layout or (value.dims and share.divides(value.dims[layout.axis]))
         ):
             return share.whole_shape(tf.shape(tensor), layout.axis)

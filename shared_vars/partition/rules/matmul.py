@@ -47,6 +47,33 @@ def _same_matrices(node: Node) -> Signature:
     return Signature([labels], [labels])
 
 
+@rule("MatrixDeterminant")
+def _determinant(node: Node) -> Signature:
+    batch = letters(node.rank(0) - 2)
+    return Signature([batch + ".."], [batch])
+
+
+@rule("MatrixSolve MatrixTriangularSolve")
+def _solve(node: Node) -> Signature | None:
+    if node.rank(0) != node.rank(1):
+        return None
+    batch = letters(node.rank(0) - 2, 1)
+    return Signature([batch + "..", batch + "Za"], [batch + "Za"], broadcasts=True)
+
+
+@rule("MatrixDiagV3")
+def _from_diagonal(node: Node) -> Signature | None:
+    batch = letters(node.rank(0) - 1)
+    return Signature([batch + "."], [batch + ".."]) if len(set(node.ints(1))) == 1 else None
+
+
+@rule("MatrixSetDiagV3")
+def _set_diagonal(node: Node) -> Signature | None:
+    batch = letters(node.rank(0) - 2)
+    is_one = len(set(node.ints(2))) == 1
+    return Signature([batch + "YZ", batch + "."], [batch + "YZ"]) if is_one else None
+
+
 @rule("MatrixDiagPartV3")
 def _diagonal(node: Node) -> Signature | None:
     batch = letters(node.rank(0) - 2)

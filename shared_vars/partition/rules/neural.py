@@ -15,9 +15,9 @@ from shared_vars.partition.rules.signatures import NOTES, RULES, Signature, lett
 _BY_ROW = {
     "b": """AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative ExtractImagePatches
         MaxPool MaxPool3D ResizeBicubic ResizeBilinear ResizeNearestNeighbor
-        ResizeNearestNeighborGrad ScaleAndTranslate SpaceToDepth""",
-    "bb": "ResizeBicubicGrad ResizeBilinearGrad",
-    "bbb": "MaxPool3DGrad MaxPoolGrad MaxPoolGradGrad",
+        ResizeNearestNeighborGrad ScaleAndTranslate SpaceToDepth LRN ResizeArea""",
+    "bb": "ResizeBicubicGrad ResizeBilinearGrad ScaleAndTranslateGrad",
+    "bbb": "LRNGrad MaxPool3DGrad MaxPoolGrad MaxPoolGradGrad",
     "sb": "AvgPool3DGrad AvgPoolGrad",
     "s-b": "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput",
 }
@@ -59,6 +59,12 @@ def _transform(node: Node) -> Signature:
     )
 
 
+@rule("AdjustContrastv2 AdjustHue AdjustSaturation")
+def _adjust_image(node: Node) -> Signature:
+    labels = letters(node.rank(0) - 3) + "XYZ"
+    return Signature([labels], [labels])
+
+
 @rule("BiasAddGrad")
 def _bias_gradient(node: Node) -> Signature:
     labels = letters(node.rank(0))
@@ -66,8 +72,8 @@ def _bias_gradient(node: Node) -> Signature:
     return Signature([labels], [channels], labels.replace(channels, ""))
 
 
-@rule("Softmax LogSoftmax")
-def _softmax(node: Node) -> Signature:
+@rule("HSVToRGB LogSoftmax RGBToHSV Softmax")
+def _along_last_axis(node: Node) -> Signature:
     labels = letters(node.rank(0) - 1) + "Z"
     return Signature([labels], [labels])
 

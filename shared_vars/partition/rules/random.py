@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import Split
+from shared_vars.partition.programs.layouts import Blocks, Layout, Split
 from shared_vars.partition.programs.nodes import Node
-from shared_vars.partition.programs.values import Value
-from shared_vars.partition.rules.signatures import Signature, letters, rule
+from shared_vars.partition.programs.values import Need, Value
+from shared_vars.partition.rules.signatures import rule
 
 _PHILOX, _ANY_ALGORITHM = 1, 3
 _SAMPLES_FOR_EACH_TRUNCATED = 256  # The kernel sets so many aside, as it may reject some.
@@ -20,36 +20,48 @@ _SAMPLES_FOR_EACH_TRUNCATED = 256  # The kernel sets so many aside, as it may re
     StatelessRandomNormalV2 StatelessRandomUniformIntV2 StatelessRandomUniformV2
     StatelessTruncatedNormalV2
 """)
-def _stateless(node: Node) -> Signature:
+def _stateless(node: Node) -> list[Value]:
     """Philox computes each group of numbers from a counter, so a replica can start at its own.
 
     XLA lays its numbers out in another way, so there a replica draws them all.
     """
-    dims, share, dtype = node.entries(0), node.program.share, node.op.outputs[0].dtype
+    dims, share = node.entries(0), node.program.share
     can_skip = node.ints(3)[0] in (_PHILOX, _ANY_ALGORITHM) and not node.program.options.compiled
-    axis = next((at for at, dim in enumerate(dims) if dim != 1), None) if can_skip else None
-    labels = "".join(x if at == axis else "." for at, x in enumerate(letters(len(dims))))
-    group = 2 if dtype.size == 8 else 4
+    axis = next((at for at, dim in enumerate(dims) if dim != 1), None)
+
+    def own_part(layout: Layout, need: Need) -> Any:
+        if not isinstance(layout, (Split, Blocks)) or layout.axis != axis:
+            return None
+        if not share.divides(dims[layout.axis], layout.count):
+            return None
+        shape = share.own_shape(node.whole(0), layout.axis)
+        if isinstance(layout, Split):
+            return _draw_rows(node, shape, share.start)
+        block = shape // [layout.count if at == axis else 1 for at in range(len(dims))]
+        starts = [at * share.total + share.start for at in range(layout.count)]
+        return tf.concat([_draw_rows(node, block, start) for start in starts], axis)
+
+    (value,) = node.run_whole([Facts(tuple(dims))])
+    value.remake = own_part if can_skip else None
+    return [value]
+
+
+def _draw_rows(node: Node, shape: Any, start: Any) -> Any:
+    """The numbers of as many rows as the replica holds, from row `start` on."""
+    key, counter, *rest = map(node.whole, range(1, len(node.inputs)))
+    held, known = node.program.share.held, tf.get_static_value(shape)
+    group = 2 if node.op.outputs[0].dtype.size == 8 else 4
     counts = group * _SAMPLES_FOR_EACH_TRUNCATED // 4 if "Truncated" in node.op.type else 1
-
-    def emit(tensors: list[Any], label: str) -> list[Any]:
-        shape, key, counter, *rest = tensors
-        known = tf.get_static_value(shape)
-        size = tf.reduce_prod(tf.cast(shape, tf.int64)) if known is None else int(known.prod())
-        per_row = (
-            size // share.held if isinstance(size, int) and isinstance(share.held, int) else None
-        )
-        each = per_row or size // tf.cast(share.held, tf.int64)
-        first = tf.cast(share.start, tf.int64) * each
-        counter = _advanced(counter, first // group * counts)
-        if per_row is not None and per_row % group == 0:
-            return node.copy([shape, key, counter, *rest]).outputs
-        # Up to a group more is drawn, and the numbers before the replica's first are dropped.
-        longer = tf.cast([size + group - 1], shape.dtype)
-        (drawn,) = node.copy([longer, key, counter, *rest]).outputs
-        return [tf.reshape(tf.slice(drawn, [first % group], tf.cast([size], tf.int64)), shape)]
-
-    return Signature([], [labels], shapes={0: labels}, dims=dims, emit=emit)
+    size = tf.reduce_prod(tf.cast(shape, tf.int64)) if known is None else int(known.prod())
+    each = size // (held if isinstance(held, int) else tf.cast(held, tf.int64))
+    first = tf.cast(start, tf.int64) * each
+    counter = _advanced(counter, first // group * counts)
+    if isinstance(each, int) and each % group == 0:
+        return node.copy([shape, key, counter, *rest]).outputs[0]
+    # Up to a group more is drawn, and the numbers before the replica's first are dropped.
+    longer = tf.cast([size + group - 1], shape.dtype)
+    (drawn,) = node.copy([longer, key, counter, *rest]).outputs
+    return tf.reshape(tf.slice(drawn, [first % group], tf.cast([size], tf.int64)), shape)
 
 
 def _advanced(counter: Any, steps: Any) -> Any:

@@ -80,7 +80,8 @@ def _mean(node: Node) -> Signature | list[Value] | None:
         (mean,) = node.copy(tensors).outputs
         if label not in signature.summed:
             return [mean]
-        return [mean * tf.cast(share.rows / share.total, dtype)]
+        weight = tf.cast(share.rows, tf.float64) / tf.cast(share.total, tf.float64)
+        return [mean * tf.cast(weight, dtype)]
 
     signature.emit = emit
     return (_reduces_rows(node, signature) and _around_mean(node, signature)) or signature

@@ -10,6 +10,8 @@ from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.layouts import Split
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.sizes import Dim
+from shared_vars.partition.programs.values import Value
+from shared_vars.partition.rules import blocks
 from shared_vars.partition.rules.signatures import Signature, letters, replaced, rule
 
 _FIRST = [(0,)]
@@ -65,7 +67,7 @@ def _transpose(node: Node) -> Signature:
 
 
 @rule("ConcatV2")
-def _concat(node: Node) -> Signature:
+def _concat(node: Node) -> Signature | list[Value]:
     count, labels = len(node.inputs) - 1, letters(node.rank(0))
     (axis,) = node.axes(count, len(labels))
     lengths: Any = [node.dims(at)[axis] for at in range(count)]
@@ -77,7 +79,8 @@ def _concat(node: Node) -> Signature:
         is_known = all(isinstance(x, int) for x in per_row)
         dims[axis] = sizes.times(sizes.ROWS, sum(per_row)) if is_known else None
     labels = replaced(labels, [axis], ".")
-    return Signature([labels] * count, [labels], linear=[range(count)], dims=dims)
+    signature = Signature([labels] * count, [labels], linear=[range(count)], dims=dims)
+    return blocks.joined(node, axis, dims) or signature
 
 
 @rule("Pack")
@@ -97,10 +100,16 @@ def _unpack(node: Node) -> Signature:
 
 
 @rule("Split SplitV")
-def _split(node: Node) -> Signature:
-    value, axis = (1, 0) if node.op.type == "Split" else (0, 2)
-    labels = replaced(letters(node.rank(value)), node.axes(axis, node.rank(value)), ".")
-    return Signature([""] * value + [labels], [labels] * len(node.op.outputs), linear=[(value,)])
+def _split(node: Node) -> Signature | list[Value]:
+    value, named_by = (1, 0) if node.op.type == "Split" else (0, 2)
+    (axis,), count = node.axes(named_by, node.rank(value)), len(node.op.outputs)
+    labels = replaced(letters(node.rank(value)), [axis], ".")
+    signature = Signature([""] * value + [labels], [labels] * count, linear=[(value,)])
+    if node.op.type == "SplitV":
+        return signature
+    length = sizes.divided(node.dims(value)[axis], count)
+    spans = [(sizes.times(length, at), length) for at in range(count)]
+    return blocks.parted(node, value, axis, spans) or signature
 
 
 @rule("Pad PadV2 MirrorPad MirrorPadGrad")
@@ -152,11 +161,15 @@ def _tile(node: Node) -> Signature:
 
 
 @rule("Slice")
-def _slice(node: Node) -> Signature:
+def _slice(node: Node) -> Signature | list[Value]:
     old, begin, size = node.dims(0), node.entries(1), node.entries(2)
     kept = [b == 0 and (n == -1 or sizes.equal(n, dim)) for dim, b, n in zip(old, begin, size)]
     labels = "".join(x if keep else "." for x, keep in zip(letters(len(old)), kept))
     dims = [dim if keep else None if n == -1 else n for dim, n, keep in zip(old, size, kept)]
+    if kept.count(False) == 1:
+        axis = kept.index(False)
+        if block := blocks.parted(node, 0, axis, [(begin[axis], size[axis])]):
+            return block
     return Signature([labels], [labels], linear=_FIRST, shapes={2: labels}, dims=dims)
 
 

@@ -21,7 +21,15 @@ from typing import Any, TypeVar
 
 from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import OPAQUE, PARTIAL, WHOLE, Layout, Split
+from shared_vars.partition.programs.layouts import (
+    OPAQUE,
+    PARTIAL,
+    WHOLE,
+    Blocks,
+    Layout,
+    Split,
+    in_blocks,
+)
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Need, Value
@@ -84,28 +92,34 @@ class Signature:
 def apply(node: Node, signature: Signature) -> list[Value]:
     """The op's outputs: on shares if it can be, as partial sums if it can be, or else whole."""
     facts = _output_facts(node, signature)
-    label = _label_to_split(node, signature)
+    label, blocks = _label_in_blocks(node, signature, facts) or (
+        _label_to_split(node, signature),
+        1,
+    )
     if label is not None:
-        tensors = on_shares(node, signature, label, node.need)
-        layouts = [_layout(labels, label) for labels in signature.outputs]
+        tensors = on_shares(node, signature, label, node.need, blocks)
+        layouts = [_layout(labels, label, blocks) for labels in signature.outputs]
     elif (group := _linear_group(node, signature, facts)) is not None:
         forms = [PARTIAL if at in group else WHOLE for at in range(len(node.inputs))]
         tensors = node.copy([x.get(form, node.need) for x, form in zip(node.inputs, forms)]).outputs
         layouts = [PARTIAL] * len(tensors)
     else:
         results = node.run_whole(facts)
+        facts = [x.facts for x in results]
         for at, value in enumerate(results):
-            value.remake = functools.partial(_remake, node, signature, at, value.dims)
+            value.remake = functools.partial(_remake, node, signature, at, facts)
         return results
     node.program.on_rows.update(x.op for x in tensors)
     return [node.result(at, layouts[at], x, facts[at]) for at, x in enumerate(tensors)]
 
 
-def on_shares(node: Node, signature: Signature, label: str, need: Need) -> list[Any]:
+def on_shares(
+    node: Node, signature: Signature, label: str, need: Need, blocks: int = 1
+) -> list[Any]:
     """The replica's outputs when the axes that have `label` are split."""
     share, tensors = node.program.share, []
     for at, value in enumerate(node.inputs):
-        tensor = value.get(_wanted(node, signature, at, label), need)
+        tensor = value.get(_wanted(node, signature, at, label, blocks), need)
         if label in signature.shapes.get(at, ""):
             tensor = share.own_shape(tensor, signature.shapes[at].index(label))
         tensors.append(tensor)
@@ -117,13 +131,13 @@ def on_shares(node: Node, signature: Signature, label: str, need: Need) -> list[
     ]
 
 
-def _layout(labels: str, label: str) -> Layout:
+def _layout(labels: str, label: str, blocks: int = 1) -> Layout:
     if labels == NOTES:
         return OPAQUE
-    return Split(labels.index(label)) if label in labels else PARTIAL
+    return in_blocks(labels.index(label), blocks) if label in labels else PARTIAL
 
 
-def _wanted(node: Node, signature: Signature, at: int, label: str) -> Layout:
+def _wanted(node: Node, signature: Signature, at: int, label: str, blocks: int = 1) -> Layout:
     labels = signature.inputs[at] if at < len(signature.inputs) else ""
     if labels == NOTES:
         return OPAQUE
@@ -131,7 +145,7 @@ def _wanted(node: Node, signature: Signature, at: int, label: str) -> Layout:
         return WHOLE
     axis, value = labels.index(label), node.inputs[at]
     is_stretched = signature.broadcasts and value.dims is not None and value.dims[axis] == 1
-    return WHOLE if is_stretched and value.layout != Split(axis) else Split(axis)
+    return WHOLE if is_stretched and value.layout != Split(axis) else in_blocks(axis, blocks)
 
 
 def _can_split(signature: Signature, label: str) -> bool:
@@ -140,6 +154,35 @@ def _can_split(signature: Signature, label: str) -> bool:
         label.islower()
         and all(labels.count(label) <= 1 for labels in everywhere)
         and all(label in x or x == NOTES or label in signature.summed for x in signature.outputs)
+    )
+
+
+def _label_in_blocks(
+    node: Node, signature: Signature, facts: list[Facts]
+) -> tuple[str, int] | None:
+    """The label of an input's axis that is in blocks, and their number, if they can stay so."""
+    for value, labels in zip(node.inputs, signature.inputs):
+        if isinstance(value.layout, Blocks) and labels not in ("", NOTES):
+            label, count = labels[value.layout.axis], value.layout.count
+            if _can_split(signature, label) and _has_blocks(node, signature, facts, label, count):
+                return label, count
+    return None
+
+
+def _has_blocks(
+    node: Node, signature: Signature, facts: list[Facts], label: str, count: int
+) -> bool:
+    """Whether each axis with this label is certain to be so many blocks of rows, or to stretch."""
+    if NOTES in (*signature.inputs, *signature.outputs):
+        return False
+    tensors = [
+        *zip(signature.inputs, (x.facts for x in node.inputs)),
+        *zip(signature.outputs, facts),
+    ]
+    lengths = [x.dims and x.dims[labels.index(label)] for labels, x in tensors if label in labels]
+    return all(
+        (signature.broadcasts and x == 1) or node.program.share.divides(x or None, count)
+        for x in lengths
     )
 
 
@@ -191,17 +234,20 @@ def _linear_group(node: Node, signature: Signature, facts: list[Facts]) -> Colle
 
 
 def _remake(
-    node: Node, signature: Signature, at: int, dims: Any, layout: Layout, need: Need
+    node: Node, signature: Signature, at: int, facts: list[Facts], layout: Layout, need: Need
 ) -> Any:
     """A replica's part of an output that was computed whole, from its part of the inputs."""
-    if not isinstance(layout, Split) or dims is None or signature.outputs[at] == NOTES:
+    dims = facts[at].dims
+    if not isinstance(layout, (Split, Blocks)) or dims is None or signature.outputs[at] == NOTES:
         return None
     label = signature.outputs[at][layout.axis]
     if not (_can_split(signature, label) and node.program.share.divides(dims[layout.axis])):
         return None
     if NOTES in signature.inputs:
         return None
-    return on_shares(node, signature, label, need)[at]
+    if layout.count > 1 and not _has_blocks(node, signature, facts, label, layout.count):
+        return None
+    return on_shares(node, signature, label, need, layout.count)[at]
 
 
 def _output_facts(node: Node, signature: Signature) -> list[Facts]:
