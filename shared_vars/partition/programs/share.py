@@ -50,11 +50,11 @@ class Share:
 
     def own_shape(self, shape: Any, axis: int) -> Any:
         """The shape of this replica's part, given the whole tensor's. A -1 stays as it is."""
-        return _rescaled(shape, axis, self.total, self.held)
+        return rescaled(shape, axis, self.total, self.held)
 
     def whole_shape(self, shape: Any, axis: int) -> Any:
         """The opposite of `own_shape`."""
-        return _rescaled(shape, axis, self.held, self.total)
+        return rescaled(shape, axis, self.held, self.total)
 
     def unless_borrowed(self, tensor: Any, neutral: Any = None) -> Any:
         """`tensor`, or zeros or `neutral` on a replica that has no rows. A NaN goes too."""
@@ -70,16 +70,17 @@ class Share:
         )
 
 
-def _rescaled(shape: Any, axis: int, old: Any, new: Any) -> Any:
+def rescaled(shape: Any, axis: int, old: Any, new: Any) -> Any:
+    """A shape with the length of `axis` divided by `old` and multiplied by `new`."""
     known = tf.get_static_value(shape) if shape.op.type == "Const" else None
-    if known is not None and (known.ndim == 0 or known[axis] < 0):
+    if known is not None and (known.ndim == 0 or known.size == 0 or known[axis] < 0):
         return shape
     if known is not None and isinstance(old, int) and isinstance(new, int):
         known = known.copy()
         known[axis] = known[axis] // old * new
         return tf.constant(known)
     if shape.shape.rank == 1 and shape.shape[0] is not None:
-        chosen = tf.constant([at == axis for at in range(shape.shape[0])])
+        chosen = tf.constant([at == axis for at in range(shape.shape[0])], tf.bool)
     else:  # A list's element shape can be a plain -1.
         chosen = tf.equal(tf.reshape(tf.range(tf.size(shape)), tf.shape(shape)), axis)
     scaled = shape // tf.cast(old, shape.dtype) * tf.cast(new, shape.dtype)

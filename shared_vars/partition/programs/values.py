@@ -166,7 +166,7 @@ class Value:
         dim = None if self.dims is None else self.dims[axis]
         each: Any = sizes.divided(dim, share.batch_dim)
         if isinstance(each, int):
-            return _cut(whole, axis, share.start * each, share.held * each)
+            return _cut(whole, axis, _times(share.start, each), _times(share.held, each))
         length = tf.shape(whole)[axis]
         broadcasts = tf.equal(length, 1)
         rows = tf.where(broadcasts, 1, share.total)
@@ -179,7 +179,9 @@ class Value:
         share = self.program.share
         if share.rows is share.held:
             return tensor
-        return _cut(tensor, axis, 0, tf.shape(tensor)[axis] // share.held * share.rows)
+        each = sizes.divided(None if self.dims is None else self.dims[axis], share.batch_dim)
+        each = each if isinstance(each, int) else tf.shape(tensor)[axis] // share.held
+        return _cut(tensor, axis, 0, _times(share.rows, each))
 
     def _among_zeros(self, real: Any, held: Any, axis: int) -> Any:
         share = self.program.share
@@ -189,6 +191,10 @@ class Value:
         padded = tf.pad(real, paddings)
         padded.set_shape(self.shape_in(WHOLE))
         return padded
+
+
+def _times(rows: Any, each: Any) -> Any:
+    return rows if isinstance(each, int) and each == 1 else rows * each
 
 
 def _cut(tensor: Any, axis: int, start: Any, length: Any) -> Any:

@@ -15,7 +15,7 @@ import tensorflow as tf
 from shared_vars._tf.protos import AttrValue
 from shared_vars.partition.programs import facts as known
 from shared_vars.partition.programs.facts import NO_ITEM, ZERO_ITEM, Facts
-from shared_vars.partition.programs.layouts import WHOLE, Layout, Split
+from shared_vars.partition.programs.layouts import WHOLE, CannotConvert, Layout, Split
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules.signatures import rule
@@ -68,6 +68,8 @@ def container_op(node: Node) -> list[Value] | None:
         if outputs == (_LIST,):
             results[0].remake = lambda layout, need: _remake(node, roles, layout, need)
         return results
+    if not _items_fit(node, roles, axis):
+        raise CannotConvert
     op = _on_shares(node, roles, axis, node.need)
     node.program.on_rows.add(op)
     results = []
@@ -104,12 +106,18 @@ def _on_shares(node: Node, roles: tuple[str, ...], axis: int, need: Need) -> Any
 
 def _remake(node: Node, roles: tuple[str, ...], layout: Layout, need: Need) -> Any:
     """A container that no row has gone into yet, made again for a replica's own rows."""
-    if not isinstance(layout, Split):
+    if not isinstance(layout, Split) or not _items_fit(node, roles, layout.axis):
         return None
-    for role, value in zip(roles, node.inputs):
-        if role in (_ITEM, _STACK) and not can_split(value, layout.axis + (role == _STACK)):
-            return None
     return _on_shares(node, roles, layout.axis, need).outputs[0]
+
+
+def _items_fit(node: Node, roles: tuple[str, ...], axis: int) -> bool:
+    """Whether all that the op puts in has rows along `axis`. A list's items can be unlike."""
+    return all(
+        can_split(value, axis + (role == _STACK))
+        for role, value in zip(roles, node.inputs)
+        if role in (_ITEM, _STACK)
+    )
 
 
 def can_split(value: Value, axis: int) -> bool:

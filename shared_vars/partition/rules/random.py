@@ -9,6 +9,7 @@ import tensorflow as tf
 from shared_vars.partition.programs.facts import Facts
 from shared_vars.partition.programs.layouts import Blocks, Layout, Split
 from shared_vars.partition.programs.nodes import Node
+from shared_vars.partition.programs.share import rescaled
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules.signatures import rule
 
@@ -37,7 +38,7 @@ def _stateless(node: Node) -> list[Value]:
         shape = share.own_shape(node.whole(0), layout.axis)
         if isinstance(layout, Split):
             return _draw_rows(node, shape, share.start)
-        block = shape // [layout.count if at == axis else 1 for at in range(len(dims))]
+        block = rescaled(shape, layout.axis, layout.count, 1)
         starts = [at * share.total + share.start for at in range(layout.count)]
         return tf.concat([_draw_rows(node, block, start) for start in starts], axis)
 

@@ -151,8 +151,10 @@ def _gather(node: Node) -> list[Value] | None:
 
 @rule("LookupTableFindV2")
 def _find(node: Node) -> list[Value] | None:
-    labels = letters(node.rank(1))
-    return _look_up(node, Signature(["", labels], [labels])) if node.rank(2) == 0 else None
+    """A table's keys or values can be vectors. Then the result has another shape than the keys."""
+    labels, shape = letters(node.rank(1)), node.op.outputs[0].shape
+    is_plain = node.rank(2) == 0 and shape.rank == len(labels)
+    return _look_up(node, Signature(["", labels], [labels])) if is_plain else None
 
 
 def _look_up(node: Node, signature: Signature) -> list[Value] | None:
