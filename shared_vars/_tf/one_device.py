@@ -107,7 +107,8 @@ class OneDevice:
 
 def read(value: Any) -> Any:
     """A variable among a function's results stands for its value."""
-    return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
+    is_variable = isinstance(value, (tf.Variable, tf.distribute.DistributedValues))
+    return tf.convert_to_tensor(value) if is_variable else value
 
 
 def _evaluated(tensor: Any) -> Any:

@@ -68,7 +68,10 @@ class Mesh:
             device = 0 if self.workers > 1 else exchange.device or 0
             with tf.device(self.devices[device]):
                 if exchange.axis is not None:
-                    results[at] = self.concatenate(own, exchange.axis)
+                    results[at] = tf.concat(own, exchange.axis)
+                elif exchange.kind != "broadcast" and own[0].dtype == tf.string:
+                    # These are rows among empty strings, so joining them is adding them.
+                    results[at] = tf.strings.join(self.collect(tf.strings.join(own)))
                 elif exchange.kind == "broadcast" and not messages.can_add(own[0]):
                     results[at] = self.collect(own[0])[0]
                 elif self.workers == 1 and self._leaves_to_strategy(exchange, own[0]):
@@ -140,10 +143,6 @@ class Mesh:
         padded = tf.pad(own, [[before, tf.reduce_sum(sizes) - before - tf.size(own)]])
         pieces = tf.split(self.sum_over_workers([padded])[0], sizes, num=self.workers)
         return [messages.from_bytes(x, tensor.dtype, tensor.shape.rank) for x in pieces]
-
-    def concatenate(self, parts: Sequence[Any], axis: int) -> Any:
-        """All replicas' tensors, joined in the order of their rows."""
-        return tf.concat([x for part in parts for x in self.collect(part)], axis)
 
     def from_chief(self, scalar: Any) -> Any:
         if self.workers == 1:

@@ -90,10 +90,7 @@ def stops(strategy, rank, ranks):
 
 def everything(rank):
     strategy = shared_vars.MultiWorkerMirroredStrategy()
-    found = {name: catalogue.outcome(name, strategy) for name in MODELS}
-    found.update(
-        {fn.__name__: fn(strategy, rank) for fn in (runs_out_early, whole_batches, any_dtype)}
-    )
+    found = {fn.__name__: fn(strategy, rank) for fn in (runs_out_early, whole_batches, any_dtype)}
     found["stops"] = [stops(strategy, rank, ranks) for ranks in ([0, 1], [1])]
     draw = strategy.partition(lambda x: tf.random.uniform([]) + tf.random.uniform(tf.shape(x)))
     found["draws"] = draw(X[:8]).numpy()
@@ -108,11 +105,16 @@ def workers(run_cluster):  # noqa: F811
     return run_cluster(everything, replicas=2)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_catalogue(workers, name):
-    expected = catalogue.outcome(name, ALONE)
-    for found in workers:
-        catalogue.assert_alike(name, found[name], expected)
+def outcomes(rank):
+    strategy = shared_vars.MultiWorkerMirroredStrategy()
+    return [catalogue.outcome(name, strategy) for name in MODELS]
+
+
+def test_catalogue(run_cluster):  # noqa: F811
+    for name, *found in zip(MODELS, *run_cluster(outcomes)):
+        expected = catalogue.outcome(name, ALONE)
+        for outcome in found:
+            catalogue.assert_alike(name, outcome, expected)
 
 
 @pytest.mark.parametrize("program", [runs_out_early, whole_batches])

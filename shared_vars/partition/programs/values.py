@@ -145,7 +145,7 @@ class Value:
             exchange.kind = "gather" if need.device is None else "sparse gradient"
             exchange.inputs = [self._real_rows(tensor, self.layout.axis)]
             exchange.axis = self.layout.axis
-            if self.program.options.workers > 1 and self.dtype != tf.string:
+            if self.program.options.workers > 1:
                 # Among zeros, the rows can travel in the same all-reduce as the sums.
                 exchange.inputs = [self._among_zeros(exchange.inputs[0], tensor, self.layout.axis)]
                 exchange.axis = None
