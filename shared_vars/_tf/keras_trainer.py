@@ -162,3 +162,8 @@ def is_making_global_seed() -> bool:
     """Whether Keras is making the generator from which ops that are given no seed draw."""
     frames = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_code.co_name == "global_seed_generator" for frame, _ in frames)
+
+
+def is_legacy(model: Any) -> bool:
+    """Whether it is a model of tf_keras, which has XLA compile its step by itself."""
+    return _LEGACY_TRAINER in sys.modules and isinstance(model, sys.modules[_LEGACY_TRAINER].Model)

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import partition, source_lines
+from shared_vars import partition, source_lines, tracing_report
 from shared_vars._tf import distribute, func_graphs, keras_trainer
 from shared_vars.keras_steps import guesses
 from shared_vars.settings import settings_of
@@ -205,7 +205,7 @@ def run(strategy: Any, fn: Any, args: Any, kwargs: Any, on_replicas: Callable[[]
         return on_replicas()
     model, name = found
     if not is_partitioned(strategy, model, name):
-        return on_replicas()
+        return _on_replicas(strategy, model, name, on_replicas)
     step = Step(strategy, model, name, func_graphs.uncompiled(fn), runs_python=True)
     by_keras = keras_trainer.is_running_step()
 
@@ -214,7 +214,25 @@ def run(strategy: Any, fn: Any, args: Any, kwargs: Any, on_replicas: Callable[[]
             lambda x: _as_result_of_run(strategy, x, name, by_keras), results
         )
 
-    return step.call(args[0], on_replicas, distributed)
+    return step.call(args[0], lambda: _on_replicas(strategy, model, name, on_replicas), distributed)
+
+
+def _on_replicas(strategy: Any, model: Any, name: str, on_replicas: Callable[[], Any]) -> Any:
+    """Keras was told that the strategy sees to XLA, so it is for us to say when it does not."""
+    results = on_replicas()
+    if (
+        not tf.executing_eagerly()
+        and keras_trainer.wants_xla(model)
+        and not keras_trainer.is_legacy(model)
+    ):
+        runs = tracing_report.report_of(strategy).runs
+        if distribute.replica_count(strategy) > 1 and not (runs and runs[-1].compiled):
+            warnings.warn(
+                f"The {name} of {model.name!r} runs on each replica apart, and proceeds without "
+                "XLA. With trace_once=True it is compiled, unless it has collectives or strings.",
+                stacklevel=2,
+            )
+    return results
 
 
 def traced_train_step(model: Any, batch: Any) -> tuple[partition.Partitioned, Any]:

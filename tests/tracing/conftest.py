@@ -1,6 +1,6 @@
 import pytest
 
-from shared_vars.shared_traces import optimized_once
+from shared_vars import optimized_once
 
 
 @pytest.fixture(params=["inlined", "apart"])

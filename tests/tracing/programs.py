@@ -3,7 +3,6 @@
 import numpy as np
 import tensorflow as tf
 
-from shared_vars import shared_traces as tracing
 from tests.support import mirrored, per_replica
 
 REPLICAS = 3
@@ -25,7 +24,7 @@ def shares(strategy, rows=(2,) * REPLICAS):
 
 
 def latest(strategy):
-    return tracing.report(strategy).runs[-1]
+    return strategy.tracing_report().runs[-1]
 
 
 def outcome(make, trace_once, rows=(2,) * REPLICAS, autograph=True):

@@ -9,7 +9,6 @@ import pytest
 import sonnet as snt
 import tensorflow as tf
 
-from shared_vars import shared_traces as tracing
 from tests.support import mirrored, per_replica
 from tests.tracing.programs import ON_READ, REPLICAS, compare, latest, outcome, shares
 
@@ -322,10 +321,10 @@ def test_run_in_a_graph_loop(either_size):
 
 def test_report():
     strategy = mirrored(trace_once=True)
-    assert str(tracing.report(strategy)) == "No step has been traced."
+    assert str(strategy.tracing_report()) == "No step has been traced."
     strategy.run(tf.function(lambda: tf.zeros([])))
     strategy.run(tf.function(lambda: (tf.print("", end=""), tf.zeros([]))[1]))
-    report = tracing.report(strategy)
+    report = strategy.tracing_report()
     assert [run["shared"] for run in json.loads(json.dumps(report.as_dict()))["runs"]] == [1, 0]
     assert report.runs[0].step == "<lambda>"
     assert "PrintV2" in str(report)

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 from benchmarks import models
-from shared_vars import shared_traces as tracing
 from tests.support import mirrored, needs_xla
 from tests.tracing.programs import REPLICAS, latest, shares
 
@@ -62,7 +61,7 @@ def trained(
         results.append(model.evaluate(X, Y, batch_size=6, verbose=0))
         results.append(model.predict(X, batch_size=6, verbose=0))
     tf.random.set_seed(None)
-    return [*results, *model.get_weights()], tracing.report(strategy).runs
+    return [*results, *model.get_weights()], strategy.tracing_report().runs
 
 
 def compare(**options):
@@ -109,7 +108,7 @@ def test_jit_compile_compiles_each_replicas_gradients():
         # The last batch leaves one replica without rows.
         model.fit(np.arange(10).reshape(5, 2) % 9, Y[:5], batch_size=4, shuffle=False, verbose=0)
         tf.random.set_seed(None)
-        return np.concatenate([x.ravel() for x in model.get_weights()]), tracing.report(strategy)
+        return np.concatenate([x.ravel() for x in model.get_weights()]), strategy.tracing_report()
 
     (plain, _), (compiled, report) = fit("auto"), fit(True)
     np.testing.assert_allclose(compiled, plain, atol=1e-6)
@@ -138,7 +137,7 @@ def test_a_dropped_trace_leaves_no_layer_or_optimizer_half_built(built, pack):
     assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected):
         np.testing.assert_allclose(got, wanted, rtol=1e-5)
-    assert tracing.report(strategy).runs[0].reason == "it makes variables"
+    assert strategy.tracing_report().runs[0].reason == "it makes variables"
     assert (latest(strategy).step, latest(strategy).shared) == ("step", True)
 
 
