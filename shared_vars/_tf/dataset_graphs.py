@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.data.ops import dataset_ops, structured_function
 from tensorflow.python.ops import gen_experimental_dataset_ops
 
@@ -13,6 +14,7 @@ from shared_vars._tf.protos import GraphDef, NodeDef
 
 # Where stages keep the tensors that they take their rows from.
 _DATA = ("_tensors", "_filenames")
+_REDRAWS = ("_reshuffle_each_iteration", "_rerandomize")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Stage:
         functions: The nodes of each function that it runs, directly or not, by name.
         captures: The tensors that each of its own functions captures, by name.
         seeds: Its two seeds, if it draws. Zeros mean that it is not seeded.
+        redraws: Whether each of its iterators draws other numbers than the one before.
         data: The tensors that it holds.
     """
 
@@ -33,6 +36,7 @@ class Stage:
     functions: dict[str, list[NodeDef]]
     captures: dict[str, list[Any]]
     seeds: list[int]
+    redraws: bool
     data: list[Any]
 
 
@@ -58,6 +62,7 @@ def stage_of(dataset: Any) -> Stage:
         functions=functions,
         captures=captures,
         seeds=[int(seed) for seed in seeds if seed is not None],
+        redraws=any(own.get(name) for name in _REDRAWS),
         data=[tensor for tensor in held if isinstance(tensor, tf.__internal__.EagerTensor)],
     )
 
@@ -78,3 +83,8 @@ def from_graph(graph: Any, element_spec: Any) -> Any:
     """The dataset that a serialized `graph_of` stands for."""
     variant = gen_experimental_dataset_ops.dataset_from_graph(graph)
     return dataset_ops._VariantDataset(variant, element_spec)
+
+
+def split_for_replicas(batches: Any, distributed: Any) -> Any:
+    """Each batch cut into a share for every replica of a distributed dataset's strategy."""
+    return distribute._LegacyRebatchDataset(batches, distributed._strategy.num_replicas_in_sync)

@@ -7,13 +7,14 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from shared_vars._tf.classes import require, wrap_method
 
-_TRAINERS = ("keras.src.backend.tensorflow.trainer", "tf_keras.src.engine.training")
+_TRAINER = "keras.src.backend.tensorflow.trainer"
+_LEGACY_TRAINER = "tf_keras.src.engine.training"
 _BACKUP_FILES = (
     "_weights_path",
     "_training_metadata_path",
@@ -22,13 +23,50 @@ _BACKUP_FILES = (
 )
 
 
+class Loop(NamedTuple):
+    """A running call of `fit`, `evaluate` or `predict`.
+
+    Attributes:
+        name: The method's.
+        is_tf_keras: Whether the model is tf_keras's, and not Keras 3's.
+        model: Whose method it is.
+        epochs: The object from which it takes its data, once it has one.
+    """
+
+    name: str
+    is_tf_keras: bool
+    model: Any
+    epochs: Any
+
+    def is_new(self) -> bool:
+        """True the first time that it is asked of this call."""
+        if self.epochs is None or hasattr(self.epochs, "shared_vars_seen"):
+            return False
+        self.epochs.shared_vars_seen = True
+        return True
+
+
+def running_loops() -> list[Loop]:
+    """Those that this thread is in, from the innermost outwards."""
+    loops = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+        if name in ("fit", "evaluate", "predict") and module in (_TRAINER, _LEGACY_TRAINER):
+            own, is_legacy = frame.f_locals, module == _LEGACY_TRAINER
+            epochs = own.get("data_handler" if is_legacy else "epoch_iterator")
+            loops.append(Loop(name, is_legacy, own["self"], epochs))
+    return loops
+
+
 def is_predicting() -> bool:
     """Whether the innermost of Keras's loops that this thread is in is that of `predict`."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        name = frame.f_code.co_name
-        if name in ("fit", "evaluate", "predict") and frame.f_globals.get("__name__") in _TRAINERS:
-            return name == "predict"
-    return False
+    return any(loop.name == "predict" for loop in running_loops()[:1])
+
+
+def optimizer_variables(model: Any) -> list[Any]:
+    """Of tf_keras's legacy optimizers, `variables` is a method."""
+    variables = getattr(model.optimizer, "variables", ())
+    return list(variables() if callable(variables) else variables)
 
 
 def restored_epoch(model: Any) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars.input import dealing, hooks
+from shared_vars.input import dealing, hooks, same_weights
 from shared_vars.workers.peers import peers_of
 
 
@@ -18,7 +18,7 @@ def distribute_dataset(strategy: Any, stock: Any, dataset: Any, options: Any) ->
     """`strategy.experimental_distribute_dataset`. `stock(dataset, options)` is TensorFlow's."""
 
     def distribute(ready: Any) -> Any:
-        return hooks.specialized(stock(ready, options))
+        return _specialized(strategy, stock(ready, options))
 
     dataset = _with_plain_none(dataset)
     if not (
@@ -31,7 +31,11 @@ def distribute_dataset(strategy: Any, stock: Any, dataset: Any, options: Any) ->
 
 def datasets_from_function(strategy: Any, stock: Any, dataset_fn: Any, options: Any) -> Any:
     """`strategy.distribute_datasets_from_function`, likewise."""
-    return hooks.specialized(stock(dataset_fn, options))
+    return _specialized(strategy, stock(dataset_fn, options))
+
+
+def _specialized(strategy: Any, distributed: Any) -> Any:
+    return same_weights.before_reading(hooks.specialized(distributed), peers_of(strategy))
 
 
 def _with_plain_none(dataset: Any) -> Any:

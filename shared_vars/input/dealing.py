@@ -7,6 +7,7 @@ TensorFlow does both. We choose between them, and see that all workers read rows
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,11 +15,14 @@ import tensorflow as tf
 
 from shared_vars._tf import autograph, keras_fit
 from shared_vars._tf.classes import mix_in
-from shared_vars.input import comparing, reseeding, survey
+from shared_vars.input import comparing, following, reseeding, survey
 from shared_vars.input.survey import Survey
 from shared_vars.workers.peers import Peers
 
 Policy = tf.data.experimental.AutoShardPolicy
+
+# The stages in `Survey.restarted` that an iterator has been made over.
+_read_before: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def deal(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
@@ -38,19 +42,37 @@ def deal(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
     mine = [peers.seeds.randrange(1, 2**31), found.seeds, comparing.describe(found.data)]
     everyone = peers.exchange("dataset", mine, "distributing a dataset", patient=True)
     (seed, *_), seeds, described = zip(*everyone)
-    comparing.require_same_data(peers.roster, described)
+    same_arrays = comparing.are_alike(peers, found.data, described)
+
+    @functools.cache
+    def seeded() -> Any:
+        keep_seeds = all(each == seeds[0] for each in seeds)
+        alike = reseeding.reseeded(dataset, found, seed, keep_seeds=keep_seeds)
+        return _with_policy(alike, Policy.DATA)
+
+    @functools.cache
+    def from_chief() -> Any:
+        with tf.init_scope():
+            batches = following.chiefs_batches(seeded(), peers.roster, seed)
+            distributed = distribute(batches)
+            following.read_evenly(distributed, batches, peers.roster)
+        return distributed
 
     @functools.cache
     def by_rows() -> Any:
-        keep_seeds = all(each == seeds[0] for each in seeds)
-        alike = reseeding.reseeded(dataset, found, seed, keep_seeds=keep_seeds)
-        if found.unseedable:
-            alike = comparing.with_batches_compared(alike, peers.roster, seed)
-        return distribute(_with_policy(alike, Policy.DATA))
+        if found.unseedable or not same_arrays:
+            return from_chief()
+        distributed = distribute(seeded())
+        if found.restarted:
+            mix_in(distributed, _AlikeOnce)
+            distributed.shared_vars_restarted = found.restarted
+            distributed.shared_vars_from_chief = from_chief
+        return distributed
 
     count, separable = survey.files_in(dataset)
     too_few = count is not None and count < len(peers.roster.tasks)
-    if too_few or not (policy == Policy.FILE or (policy == Policy.AUTO and separable)):
+    wants_files = policy == Policy.FILE or (policy == Policy.AUTO and separable)
+    if too_few or not same_arrays or not wants_files:
         return by_rows()
     by_files = distribute(_with_policy(dataset, Policy.FILE))
     mix_in(by_files, _ByFiles)
@@ -74,3 +96,24 @@ class _ByFiles(Iterable[Any]):
         if keras_fit.is_predicting():
             return iter(self.shared_vars_by_rows())
         return super().__iter__()
+
+
+class _AlikeOnce(Iterable[Any]):
+    """For a distributed dataset with a seeded shuffle before, say, a `repeat`.
+
+    An iterator leaves that shuffle at the last order that it has read ahead into, which may differ
+    between workers. So every iterator but the first follows the chief.
+    """
+
+    @autograph.unconverted
+    def __iter__(self: Any) -> Any:
+        if tf.executing_eagerly():
+            return super().__iter__()
+        _read_before.update(self.shared_vars_restarted)  # A function may be called many times.
+        return iter(self.shared_vars_from_chief())
+
+    def _iterate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_first = _read_before.isdisjoint(self.shared_vars_restarted)
+        _read_before.update(self.shared_vars_restarted)
+        source: Any = super() if is_first else self.shared_vars_from_chief()
+        return source._iterate(*args, **kwargs)  # noqa: SLF001 (`hooks` adds this method.)

@@ -22,6 +22,7 @@ _BLIND |= {"AssertCardinality", "Rebatch", "Restructured"}
 _ROW_BY_ROW = {*_MAPS, *_PASS_ON, *_BATCHES, "Cache", "Filter", "Unbatch", "IgnoreErrors"}
 _ROW_BY_ROW |= {"Restructured", "GroupByWindow"}
 _INTERLEAVES = {"FlatMap", "Interleave", "ParallelInterleave"}
+_STARTS_INPUTS_LATE = {"Repeat", "Concatenate"}
 _READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 _PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc", "GeneratorDataset"}
 _STATE = {"RngReadAndSkip", "AssignVariableOp", "AssignAddVariableOp", "IteratorGetNext"}
@@ -38,6 +39,8 @@ class Survey:
         may_race: Whether a stage may give its elements in the order in which they are ready.
         unseedable: Whether Python code or a variable has a say in it.
         data: The tensors that the pipeline holds.
+        restarted: The seeded stages that draw anew at each start, and that a later stage starts
+            in the middle of a pass.
     """
 
     seeds: list[list[int]] = dataclasses.field(default_factory=list)
@@ -45,24 +48,29 @@ class Survey:
     may_race: bool = False
     unseedable: bool = False
     data: list[Any] = dataclasses.field(default_factory=list)
+    restarted: list[Any] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, dataset: Any) -> Survey:
         found = cls()
         found._visit(dataset, decides=False)
-        if found.unseedable:  # Whole batches will be compared, so every draw must be the same.
+        if found.unseedable:  # Whole batches will be compared, and sent if any draw differs.
             found = cls()
             found._visit(dataset, decides=True)
         return found
 
-    def _visit(self, dataset: Any, decides: bool) -> None:
+    def _visit(self, dataset: Any, decides: bool, restarts: bool = False) -> None:
         """`decides` is whether a later stage looks at the elements to keep or place them."""
         stage = dataset_graphs.stage_of(dataset)
         nodes = [node for function in stage.functions.values() for node in function]
         self.data += stage.data
         self.seeds += [stage.seeds] if stage.seeds else []
+        if restarts and stage.redraws and any(stage.seeds):
+            self.restarted.append(dataset)
         self.may_race |= stage.kind.startswith("Parallel") or any(map(races, nodes))
         self.unseedable |= stage.kind == "Variant"  # A function made it, so its stages are hidden.
+        captured = (tensor for tensors in stage.captures.values() for tensor in tensors)
+        self.unseedable |= any(tensor.dtype == tf.variant for tensor in captured)  # A dataset.
         # A draw that only changes a row, such as a random crop, may differ between workers.
         decides |= stage.kind not in _BLIND or any(node.op == "RandomShuffle" for node in nodes)
         if decides:
@@ -71,7 +79,7 @@ class Survey:
             for function in stage.functions.values():
                 self.seeds += [seeds_of(node, function) for node in function if draws(node)]
         for source in stage.inputs:
-            self._visit(source, decides)
+            self._visit(source, decides, restarts or stage.kind in _STARTS_INPUTS_LATE)
 
 
 def draws(node: NodeDef) -> bool:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from shared_vars._tf import cluster
 from shared_vars.workers.roster import Roster
 
-_CHIEF_ANSWERS_MS = 5000
+_ANSWER_MS = 5000
 _READ_MS = 1000
 _FOLDER = "shared_vars/"
 
@@ -36,14 +36,19 @@ def set_timeouts(roster: Roster, *, arrival: float, heartbeat: float) -> None:
         config.cluster_register_with_barrier = True
 
 
+def require_alive(roster: Roster, rank: int) -> None:
+    """Raises an OpError unless that worker's server answers."""
+    task = "/job:{}/replica:0/task:{}".format(*roster.tasks[rank])
+    cluster.runtime().check_collective_ops_peer_health(task, _ANSWER_MS)
+
+
 def abort(roster: Roster, reason: str) -> None:
     """Fails every waiting and future collective, on all workers, with an UnavailableError."""
     runtime = cluster.runtime()
     # If the service has failed or the chief is silent, heartbeats tell the others.
     with contextlib.suppress(tf.errors.OpError):
         # A report has no deadline, so first see that the chief answers.
-        chief = "/job:{}/replica:0/task:{}".format(*roster.tasks[0])
-        runtime.check_collective_ops_peer_health(chief, _CHIEF_ANSWERS_MS)
+        require_alive(roster, 0)
         runtime.report_error_to_cluster(tf.errors.UNAVAILABLE, reason)
     runtime.abort_collective_ops(tf.errors.UNAVAILABLE, reason)
 
@@ -66,4 +71,5 @@ def read(key: str, patience_ms: int = _READ_MS) -> str | None:
 
 
 def remove(key: str) -> None:
+    """Removes a key from the store, and all keys that start with it and a slash."""
     cluster.runtime().delete_config_key_value(_FOLDER + key)

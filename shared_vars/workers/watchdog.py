@@ -22,12 +22,42 @@ from shared_vars.workers.roster import Roster
 DEFAULT_LIMIT = 1800.0
 
 _LONGEST_PAUSE = 5.0
+_RAISE_LIMIT = "If nothing is wrong, raise the strategy's `give_up_after`."
 _logger = logging.getLogger("shared_vars")
 
 
 def watch(roster: Roster, timeout: float, limit: float) -> None:
     """From now on a wait logs a warning after `timeout` seconds, and fails after `limit`."""
     _watchdog(roster).set_times(timeout, limit)
+
+
+class InputWait:
+    """A wait for another worker's input, which polls and so cannot be seen from outside."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster, self._start, self._warned = roster, time.monotonic(), False
+
+    def seconds(self) -> float:
+        return time.monotonic() - self._start
+
+    def check(self, rank: int) -> None:
+        """Warns, or raises an OpError, if worker `rank` is gone or has taken too long."""
+        roster, seconds = self._roster, self.seconds()
+        timeout, limit = _watchdog(roster).times()
+        if seconds > _LONGEST_PAUSE:
+            coordination.require_alive(roster, rank)
+
+        def waited(time: float) -> str:
+            me, other = roster.name(roster.rank), roster.name(rank)
+            return f"{me} has waited {time:g} s for {other}, which may be stuck on input."
+
+        if seconds > timeout and not self._warned:
+            self._warned = True
+            _logger.warning("%s This becomes an error after %g s.", waited(timeout), limit)
+        if seconds > limit:
+            reason = f"{waited(limit)} {_RAISE_LIMIT}"
+            coordination.abort(roster, reason)
+            raise tf.errors.UnavailableError(None, None, reason)
 
 
 class _Watchdog:
@@ -40,6 +70,9 @@ class _Watchdog:
     def set_times(self, timeout: float, limit: float) -> None:
         self._timeout, self._limit = timeout, limit
         self._times_changed.set()
+
+    def times(self) -> tuple[float, float]:
+        return self._timeout, self._limit
 
     def _pause(self) -> None:
         if self._times_changed.wait(min(self._timeout / 10, _LONGEST_PAUSE)):
@@ -72,8 +105,7 @@ class _Watchdog:
             advice = f"This becomes an error after {self._limit:g} s."
             _logger.warning("%s %s", self._describe(self._timeout), advice)
         if last(self._limit):
-            advice = "If nothing is wrong, raise the strategy's `give_up_after`."
-            coordination.abort(self._roster, f"{self._describe(self._limit)} {advice}")
+            coordination.abort(self._roster, f"{self._describe(self._limit)} {_RAISE_LIMIT}")
         coordination.remove(_key(self._roster.rank))
 
     def _describe(self, seconds: float) -> str:

@@ -99,6 +99,8 @@ def test_only_what_decides_the_order_counts_as_unseedable():
     spec = tf.TensorSpec([], tf.int64)
     assert Survey.of(Dataset.from_generator(lambda: range(3), output_signature=spec)).unseedable
     assert Survey.of(Dataset.range(3).map(python).filter(lambda x: x < 0)).unseedable
+    captured = Dataset.range(3).shuffle(3, seed=1)
+    assert Survey.of(Dataset.range(2).flat_map(lambda _: captured)).unseedable
     assert not Survey.of(Dataset.range(3).map(python).batch(2)).unseedable
 
 

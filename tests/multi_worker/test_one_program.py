@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import logging.handlers
 import os
 import signal
@@ -9,15 +10,17 @@ import socket
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from keras import callbacks
 
 import shared_vars
-from shared_vars.workers.fit import state
+from shared_vars.workers import coordination, relay, state
 from shared_vars.workers.peers import peers_of
 from tests.multi_worker.support import BATCH, assert_close, assert_equal, data, error_of, make_model
 from tests.support import per_replica
@@ -52,6 +55,7 @@ def rows_taken(strategy, rank, folder):
     """This worker's rows in two passes over each dataset of the numbers below 24."""
     write_files(folder / "single", *[1] * 24)
     three = write_files(folder / "three", 8, 8, 8)
+    shared = peers_of(strategy).exchange("paths", three, "sharing paths")[0]
     spec = tf.TensorSpec([], tf.int64)
     datasets = {
         "shuffle": Dataset.range(24).shuffle(24),
@@ -63,6 +67,11 @@ def rows_taken(strategy, rank, folder):
         "one file": lines(write_files(folder / "one", 24)).shuffle(24),
         "taken from files": lines(write_files(folder / "long", 20, 20)).take(24).shuffle(24),
         "generator": Dataset.from_generator(lambda: range(24), output_signature=spec).shuffle(24),
+        "own order": Dataset.from_generator(
+            lambda: np.random.default_rng().permutation(24), output_signature=spec
+        ),
+        "own arrays": Dataset.from_tensor_slices(np.roll(np.arange(24), rank)).shuffle(24),
+        "own file order": lines(shared[:: 1 - 2 * rank]).shuffle(24),
     }
     taken = {}
     for name, dataset in datasets.items():
@@ -75,18 +84,104 @@ def rows_taken(strategy, rank, folder):
 
 
 def other_data(strategy, rank, folder):
-    def error(dataset):
-        # The worker's own pipeline, so that the one that meets no error does not wait for it.
-        distribute = strategy.experimental_distribute_dataset
-        return error_of(lambda: list(distribute(dataset.batch(BATCH))._cloned_datasets[0]))
+    def error(rows):
+        batches = Dataset.from_tensor_slices(rows).batch(BATCH)
+        return error_of(lambda: strategy.experimental_distribute_dataset(batches))
 
-    order = np.random.default_rng(rank).permutation(BATCH)
-    spec = tf.TensorSpec([], tf.int64)
-    return {
-        "arrays": error(Dataset.from_tensor_slices(order)),
-        "file names": error(lines(["a", "b"][:: 1 - 2 * rank])),
-        "generator": error(Dataset.from_generator(lambda: order, output_signature=spec)),
-    }
+    return error(X[rank::2]), error(X[rank:])
+
+
+def own_batches(rank):
+    """They differ between workers in number, shapes and values. A batch is over 4 MiB."""
+    for at in range(2 + rank):
+        yield {
+            "wide": np.full((2, 600_000), at + rank, "float32"),
+            "ragged": tf.ragged.constant([[b"a\0"] * (1 + rank), [b"b"] * at], tf.string),
+        }
+
+
+def chiefs_batches(strategy, rank, folder):
+    def shares(batches):
+        return [strategy.experimental_local_results(batch)[0] for batch in batches]
+
+    def numbers(batches):
+        return np.concatenate(shares(batches)).tolist()
+
+    distribute, found = strategy.experimental_distribute_dataset, {}
+    spec = {"wide": tf.TensorSpec([2, None]), "ragged": tf.RaggedTensorSpec([2, None], tf.string)}
+    mixed = Dataset.from_generator(lambda: own_batches(rank), output_signature=spec)
+    found["mixed"] = [
+        (np.unique(share["wide"]).tolist(), share["wide"].shape[1], share["ragged"].to_list())
+        for share in shares(distribute(mixed))
+    ]
+
+    def counting(start, stop):
+        spec = tf.TensorSpec([], tf.int64)
+        rows = Dataset.from_generator(lambda: range(start, stop), output_signature=spec)
+        return distribute(rows.batch(2))
+
+    closed, close = [], relay.Relay.close
+    watch_posts = mock.patch.object(coordination, "post", wraps=coordination.post)
+    watch_ends = mock.patch.object(relay.Relay, "close", lambda self: closed.append(close(self)))
+    with watch_posts as post, watch_ends:
+        found["alike"] = numbers(counting(0, 6))
+        found["sent if alike"] = [call for call in post.call_args_list if "pieces" in call.args[0]]
+        found["longer"] = numbers(counting(0, 6 - 4 * rank))
+        endless = counting(100 * rank, 10**6)
+        found["dropped"] = [numbers(itertools.islice(endless, n)) for n in (1, 3, 2)]
+        while len(closed) < 5:
+            time.sleep(0.01)
+    posted = [call.args[0] for call in post.call_args_list]
+    keys = set().union(*peers_of(strategy).exchange("closed", posted, "closing"))
+    found["left in the store"] = [x for x in keys if rank == 0 and not coordination.post(x, "free")]
+
+    first = tf.function(lambda: shares([next(iter(endless))]), autograph=False)
+    found["traced"] = first()[0].numpy().tolist()
+
+    shuffled = Dataset.range(8).shuffle(8, seed=1).repeat().batch(2)
+    found["repeated"] = [numbers(itertools.islice(distribute(shuffled), 4))]
+    if rank:  # As if its iterator had read ahead into one more order.
+        next(iter(shuffled))
+    found["repeated"].append(numbers(itertools.islice(distribute(shuffled), 4)))
+    return found
+
+
+class Noisy(keras.utils.PyDataset):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed, self.epoch = seed, 0
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, at):
+        rows = np.random.default_rng([self.seed, self.epoch]).permutation(len(X))[at::3]
+        return X[rows] + self.seed, Y[rows]
+
+
+def fit_on_own_order(strategy, rank, folder):
+    model, split = compiled(strategy), np.random.default_rng(rank).permutation(len(X))[:20]
+    noisy = Noisy(rank)
+    reorder = callbacks.LambdaCallback(on_epoch_begin=lambda i, _: setattr(noisy, "epoch", i))
+    model.fit(noisy, epochs=2, callbacks=[reorder], **QUIET)
+    model.fit(X[split], Y[split], BATCH, **QUIET)
+    return model.get_weights()
+
+
+def other_weights(strategy, rank, folder):
+    """Before each call, each worker loads weights of its own."""
+
+    def loaded(model):
+        model.set_weights(make_model(rank).get_weights())
+        return model
+
+    with strategy.scope():
+        plain, legacy = make_model(0), make_model(0, tf_keras)
+        legacy.compile(tf_keras.optimizers.SGD(0.05), "mse")
+    batches = Dataset.from_tensor_slices((X, Y)).batch(BATCH)
+    loaded(legacy).fit(batches, verbose=0)
+    loss = loaded(compiled(strategy)).evaluate(batches, verbose=0)
+    return [loaded(plain).predict(X, verbose=0), loss, *legacy.get_weights()]
 
 
 def predictions(strategy, rank, folder):
@@ -267,6 +362,7 @@ def stuck_on_input(strategy, rank, folder):
 
 PROGRAMS = [
     *(rows_taken, other_data, predictions, files, stops, only_the_chief_has_a_backup),
+    *(chiefs_batches, fit_on_own_order, other_weights),
     *(terminated, collectives_to_start, interfaces, stuck_on_input),
 ]
 
@@ -292,12 +388,40 @@ def test_each_pass_has_each_row_once_in_a_new_order(results):
     assert sorted(second["whole files"][0]) == list(range(8, 16))
 
 
-def test_workers_whose_data_differs_are_told(results):
-    for errors in results["other_data"]:
-        for name in ("arrays", "file names"):
-            assert "The data of worker 1 differs from that of worker 0" in errors[name][1]
-    (error,) = filter(None, (errors["generator"] for errors in results["other_data"]))
-    assert "worker 0 and worker 1 have read different batches" in error[1]
+def test_workers_with_data_of_their_own_are_told(results):
+    for (_, rows), (_, shapes) in results["other_data"]:
+        assert "worker 1 differs from that of worker 0: one of its arrays has other rows" in rows
+        assert "worker 1 differs from that of worker 0: its arrays have other shapes" in shapes
+
+
+def test_each_worker_takes_its_rows_of_the_chiefs_batches(results):
+    for rank, found in enumerate(results["chiefs_batches"]):
+        ragged = [[[b"a\0"]], [[b"a\0"]]] if rank == 0 else [[[]], [[b"b"]]]
+        assert found["mixed"] == [([at], 600_000, ragged[at]) for at in range(2)]
+        assert found["alike"] == found["longer"] == [rank, 2 + rank, 4 + rank]
+        assert found["dropped"] == [list(range(rank, 2 * n, 2)) for n in (1, 3, 2)]
+        assert found["traced"] == [rank]
+        assert found["sent if alike"] == found["left in the store"] == []
+
+
+def test_a_seeded_shuffle_before_repeat_has_one_order_on_all_workers(results):
+    first, second = (found["repeated"] for found in results["chiefs_batches"])
+    passes = [np.stack(pair, 1).ravel().tolist() for pair in zip(first, second)]
+    alone = Dataset.range(8).shuffle(8, seed=1).repeat().batch(8)
+    assert passes[0] == next(iter(alone)).numpy().tolist() != passes[1]
+    assert sorted(passes[1]) == list(range(8))
+
+
+def test_fit_on_data_in_each_workers_own_order_gives_the_chiefs_result(results):
+    expected = fit_on_own_order(tf.distribute.get_strategy(), 0, None)
+    for weights in results["fit_on_own_order"]:
+        assert_close(weights, expected)
+
+
+def test_evaluate_predict_and_tf_keras_start_from_the_chiefs_weights(results):
+    expected = other_weights(tf.distribute.get_strategy(), 0, None)
+    for found in results["other_weights"]:
+        assert_close(found, expected)
 
 
 def test_predict_gives_the_rows_of_files_in_order(results):
@@ -314,7 +438,7 @@ def test_each_folder_gets_each_file_once(results, place):
 
 
 def test_one_workers_stop_ends_fit_on_all_after_the_same_step(results):
-    assert results["stops"] == ([2, 5], [2, 5])
+    assert results["stops"] == ([3, 6], [3, 6])
 
 
 def test_all_start_from_the_chiefs_backup(results):
@@ -326,7 +450,7 @@ def test_all_start_from_the_chiefs_backup(results):
 
 def test_restarts_after_sigterm_end_as_an_unbroken_run_does(results):
     for unbroken, runs in results["terminated"]:
-        assert runs[:3] == [(143, 4), (143, 6), (143, 9)]
+        assert runs[:3] == [(143, 5), (143, 6), (143, 9)]
         assert_close(runs[3][:1], unbroken[:1])
         assert_equal(runs[3][1:], unbroken[1:])
 

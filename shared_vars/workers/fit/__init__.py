@@ -14,12 +14,13 @@ import keras
 
 from shared_vars._tf import keras_fit
 from shared_vars._tf.classes import wrap_method
+from shared_vars.workers import state
 from shared_vars.workers.bulletin import bulletin_of
-from shared_vars.workers.fit import state, writers
+from shared_vars.workers.fit import writers
 from shared_vars.workers.fit.bookmark import Bookmark
 from shared_vars.workers.fit.resuming import Resuming
 from shared_vars.workers.fit.stopping import Stopping
-from shared_vars.workers.peers import peers_of
+from shared_vars.workers.peers import Peers, peers_of
 
 
 def adopt(model: Any) -> None:
@@ -60,7 +61,7 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
             stack.enter_context(stopping.catching_sigterm())
         keras_fit.on_next_epochs(model, resuming.receive_epochs)
         stack.callback(keras_fit.on_next_epochs, model, None)
-        last = [cleaner, state.FromChief(peers), resuming, stopping]
+        last = [cleaner, _FromChief(peers), resuming, stopping]
         joined = [resuming.first, *callbacks, *last]
         if is_list:
             stack.enter_context(_holding(given, joined, model))
@@ -70,6 +71,20 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Once all are here, every writer has closed its files.
         peers.exchange("fitted", None, "ending fit", patient=True)
     return history
+
+
+class _FromChief(keras.callbacks.Callback):
+    """Listed after the callbacks that may load a state."""
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self._peers = peers
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        variables = [*model.variables, *keras_fit.optimizer_variables(model)]
+        epoch = state.take_chiefs(self._peers, variables, keras_fit.restored_epoch(model))
+        keras_fit.set_restored_epoch(model, epoch)
 
 
 class _Call:

@@ -1,4 +1,4 @@
-"""Starts every worker's `fit` from the chief's weights, slots and epoch."""
+"""Gives every worker the chief's weights, slots and epoch."""
 
 from __future__ import annotations
 
@@ -6,43 +6,28 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import keras_fit, variable_copies
+from shared_vars._tf import variable_copies
 from shared_vars.workers.peers import BATCH_BYTES, Peers
 
-_DOING = "taking the chief's state at the start of fit"
-
-
-class FromChief(keras.callbacks.Callback):
-    """Listed after the callbacks that may load a state."""
-
-    def __init__(self, peers: Peers) -> None:
-        super().__init__()
-        self._peers = peers
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        model = self.model
-        variables = [*model.variables, *getattr(model.optimizer, "variables", ())]
-        epoch = take_chiefs(self._peers, variables, keras_fit.restored_epoch(model))
-        keras_fit.set_restored_epoch(model, epoch)
+_DOING = "taking the chief's state"
 
 
 def take_chiefs(peers: Peers, variables: Sequence[Any], epoch: int | None) -> int | None:
-    """Gives the Keras variables the chief's values, and returns the chief's epoch.
+    """Gives a model's variables the chief's values, and returns the chief's epoch.
 
     It takes one exchange of digests, and one broadcast for each batch of variables that differ.
     """
-    shared = [variable for variable in variables if _is_mirrored(variable.value)]
+    shared = [variable for variable in variables if _is_mirrored(_inner(variable))]
     digests = [hashlib.sha256(_read(variable).tobytes()).hexdigest()[:32] for variable in shared]
     everyone = peers.exchange("state", [epoch, digests], _DOING, patient=True)
     epochs, by_worker = zip(*everyone)
     if len(set(map(len, by_worker))) > 1:
         counts = (f"{peers.roster.name(r)} has {len(each)}" for r, each in enumerate(by_worker))
         raise ValueError(
-            f"The workers must fit the same model, but of its variables {', '.join(counts)}."
+            f"The workers must run the same model, but of its variables {', '.join(counts)}."
         )
     differing = [v for v, each in zip(shared, zip(*by_worker)) if len(set(each)) > 1]
     for batch in _batches(differing):
@@ -54,6 +39,11 @@ def take_chiefs(peers: Peers, variables: Sequence[Any], epoch: int | None) -> in
     return epochs[0]
 
 
+def _inner(variable: Any) -> Any:
+    """Keras 3's variables hold TensorFlow's."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
 def _is_mirrored(variable: Any) -> bool:
     return (
         variable.synchronization != tf.VariableSynchronization.ON_READ
@@ -62,7 +52,7 @@ def _is_mirrored(variable: Any) -> bool:
 
 
 def _read(variable: Any) -> Any:
-    return np.asarray(variable_copies.read_copies(variable.value)[0][1])
+    return np.asarray(variable_copies.read_copies(_inner(variable))[0][1])
 
 
 def _batches(variables: Sequence[Any]) -> Iterator[list[tuple[Any, Any]]]:
