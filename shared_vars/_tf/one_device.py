@@ -14,6 +14,8 @@ from tensorflow.python.eager import lift_to_graph, record
 from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import resource_variable_ops
 
+from shared_vars._tf.classes import wrap_method
+
 # Frames of these modules only pass a call on.
 _PLUMBING = (
     "tensorflow.python.autograph",
@@ -105,6 +107,20 @@ class OneDevice:
             )
 
 
+class OneDeviceInReplica(OneDevice):
+    """For code that a replica runs at once. It uses the copies of the device at `index`."""
+
+    def __init__(self, strategy: Any, on_question: Any, index: int) -> None:
+        super().__init__(strategy, on_question)
+        default = distribute_lib._get_default_strategy()
+        self._context = distribute_lib._DefaultReplicaContext(default, index)
+
+    @property
+    def replica_context(self) -> Any:
+        self.note_question(sys._getframe(1))
+        return self._context
+
+
 def _read(value: Any) -> Any:
     return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
 
@@ -164,9 +180,23 @@ def is_tracing(strategy: Any) -> bool:
 
 def note_question() -> None:
     """For a property of the real strategy that tells of its replicas."""
-    mode = current()
+    replica = distribute_lib._get_per_thread_mode()
+    mode = current() or getattr(replica, "shared_vars_listener", None)
     if mode is not None:
         mode.note_question(sys._getframe(2))
+
+
+def listen_in_replica(on_question: Callable[[str], None]) -> None:
+    """Tells `on_question` when the running replica's code counts the replicas, or sends to them."""
+    replica = distribute_lib._get_per_thread_mode()
+    listener = replica.shared_vars_listener = OneDevice(replica.strategy, on_question)
+
+    def exchange(_: Any, former: Any, *args: Any, **kwargs: Any) -> Any:
+        listener.note_question(sys._getframe(2))
+        return former(*args, **kwargs)
+
+    for name in ("all_gather", "all_reduce", "merge_call"):
+        wrap_method(replica.replica_context, name, exchange)
 
 
 def captures(graph: Any) -> list[Any]:

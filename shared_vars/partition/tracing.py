@@ -96,14 +96,16 @@ def _schedule(
         is_changed = inner.dtype == tf.resource and any(
             func_graphs.writes(op, inner) for op in inner.consumers()
         )
-        inputs.append(_captured(strategy, mesh, dealer, outer, is_changed))
+        inputs.append(captured_value(strategy, mesh, dealer, outer, is_changed))
     results = propagation.walk(program, graph, inputs, range(len(graph.outputs)))
     with program.building():
         program.outputs = [x.get(WHOLE, Need(y.op)) for x, y in zip(results, graph.outputs)]
     return Schedule(program), dealer.given
 
 
-def _captured(strategy: Any, mesh: Any, dealer: Dealer, tensor: Any, is_changed: bool) -> Value:
+def captured_value(
+    strategy: Any, mesh: Any, dealer: Dealer, tensor: Any, is_changed: bool
+) -> Value:
     variable = func_graphs.variable_of(tensor) if tensor.dtype == tf.resource else None
     if variable is None or (variable.distribute_strategy is not strategy and not is_changed):
         value = dealer.value([tensor] * len(mesh.devices))
