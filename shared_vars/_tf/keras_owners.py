@@ -109,6 +109,11 @@ def python_function(fn: Any) -> Any:
     return getattr(fn, "__func__", fn)
 
 
+def is_built_in(fn: Any) -> bool:
+    """Whether a function or a method is Keras's own."""
+    return (getattr(python_function(fn), "__module__", None) or "").startswith("keras.src.")
+
+
 def instance_of(fn: Any) -> Any:
     """The object whose method `fn` is, or None. The method may be a tf.function."""
     if isinstance(fn, tf.__internal__.function.Function):

@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
 import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import keras
@@ -14,6 +21,8 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.losses.loss import apply_mask, reduce_weighted_values
 from keras.src.trainers.compile_utils import CompileLoss
 
+from shared_vars._tf.classes import wrap_method
+
 __all__ = [
     "CompileLoss",
     "apply_mask",
@@ -23,6 +32,127 @@ __all__ = [
     "reduce_weighted_values",
     "set_keras_mask",
 ]
+
+_LAYER_CALL = inspect.unwrap(keras.Layer.__call__).__code__
+_LOSS_CALLS = (keras.Loss.__call__.__code__, CompileLoss.__call__.__code__)
+
+
+@dataclasses.dataclass
+class Call:
+    """A layer's or a loss's call that has begun.
+
+    Attributes:
+        callee: The layer or the loss.
+        args: A layer's positional arguments. For a loss, the targets, predictions and weights.
+        kwargs: A layer's keyword arguments.
+        context: What the enclosing layers pass down to a layer, such as `training`.
+        outputs: What a layer has returned.
+        inner: The calls that it has made itself.
+    """
+
+    callee: Any
+    args: Any
+    kwargs: Any = None
+    context: Any = None
+    outputs: Any = None
+    inner: list[Call] = dataclasses.field(default_factory=list)
+
+
+@contextlib.contextmanager
+def watching_calls(watch: Callable[[Call], Any]) -> Iterator[None]:
+    """Runs each call of a layer or a loss in this thread within the context manager `watch(call)`.
+
+    Keras has no hook for this. But each call opens a name scope, so for the length of the block
+    the thread's stack of those is a list that sees who adds to it.
+    """
+    watched: dict[int, Any] = {}
+
+    class Stack(list[Any]):
+        def append(self, scope: Any) -> None:
+            frame = sys._getframe(2)
+            call = _call_in(frame)
+            if call is not None:
+                manager = watch(call)
+                manager.__enter__()
+                watched[len(self)] = manager, call, frame
+            super().append(scope)
+
+        def pop(self, *args: Any) -> Any:
+            scope = super().pop(*args)
+            if len(self) in watched:
+                manager, call, frame = watched.pop(len(self))
+                call.outputs = frame.f_locals.get("outputs")
+                manager.__exit__(None, None, None)
+            return scope
+
+    usual = global_state.get_global_attribute("name_scope_stack")
+    with _global("name_scope_stack", Stack(usual or ())):
+        yield
+
+
+def _call_in(frame: FrameType) -> Call | None:
+    if frame.f_code is _LAYER_CALL:
+        names = frame.f_locals
+        context = copy.copy(global_state.get_global_attribute("current_call_ctx"))
+        return Call(names["self"], names["args"], names["kwargs"], context)
+    if frame.f_code in _LOSS_CALLS:
+        names = frame.f_locals
+        return Call(names["self"], (names["y_true"], names["y_pred"], names["sample_weight"]))
+    return None
+
+
+def repeat(call: Call, args: Any, kwargs: Any, state: Any, stand_in: Any) -> list[Any]:
+    """Repeats a layer's call with other arguments, and returns what it passes to `add_loss`.
+
+    The repeat changes no variable, and no attribute of a layer.
+
+    Args:
+        call: The call.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        state: Variables, each with the value that the layer is to find in it.
+        stand_in: Runs each of `call.inner`, given its position and a function that makes it.
+    """
+    context = copy.copy(call.context)
+    context.entry_layer = None  # An outermost layer would clear the losses that are there.
+    scope = keras.StatelessScope(state, collect_losses=True)
+    inner = [x.callee for x in call.inner if isinstance(x.callee, keras.Layer)]
+    layers = {id(x): x for top in (call.callee, *inner) for x in layers_in(top)}.values()
+    attributes = [dict(vars(x)) for x in layers]
+    pending = [at for at, x in enumerate(call.inner) if isinstance(x.callee, keras.Layer)]
+    is_nested = False
+
+    def inner_call(layer: Any, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_nested
+        if is_nested or not pending or call.inner[pending[0]].callee is not layer:
+            return usual(*args, **kwargs)
+        is_nested = True
+        outputs = stand_in(pending.pop(0), lambda: usual(*args, **kwargs))
+        is_nested = False
+        return outputs
+
+    try:
+        for layer in layers:
+            vars(layer)["_loss_ids"] = set()
+        for layer in inner:
+            wrap_method(layer, "call", inner_call)
+        with _global("current_call_ctx", context), scope:
+            call.callee(*args, **kwargs)
+        return [x for x in scope.losses if id(x) in call.callee._loss_ids]
+    finally:
+        for layer, former in zip(layers, attributes):
+            vars(layer).clear()
+            vars(layer).update(former)
+
+
+@contextlib.contextmanager
+def _global(name: str, value: Any) -> Iterator[None]:
+    usual = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, value)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, usual)
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -52,10 +182,11 @@ def set_added_losses(layer: Any, losses: Any) -> None:
 
 @functools.cache
 def averages_activity_penalties() -> bool:
-    """Whether Keras divides an activity penalty by the number of rows. Call this eagerly."""
-    layer = keras.layers.Identity(activity_regularizer=keras.regularizers.L1(1.0), name="probe")
-    layer(keras.ops.ones([2, 1]))
-    return float(layer.losses[0]) < 2
+    """Whether Keras divides an activity penalty by the number of rows."""
+    with tf.init_scope():
+        layer = keras.layers.Identity(activity_regularizer=keras.regularizers.L1(1.0), name="probe")
+        layer(keras.ops.ones([2, 1]))
+        return float(layer.losses[0]) < 2
 
 
 @functools.cache
@@ -75,9 +206,9 @@ def compiled_loss(model: Any) -> Any:
     return model._compile_loss
 
 
-def compiled_losses(compiled: Any) -> list[Any]:
-    """The Loss objects that it applies. There are none until it is built."""
-    return [entry.loss for entry in compiled._flat_losses or ()]
+def losses_given(model: Any) -> list[Any]:
+    """The names, functions and Loss objects that `compile` was given."""
+    return keras.tree.flatten(model._compile_loss._user_loss) if model._compile_loss else []
 
 
 def loss_tracker(model: Any) -> Any:
@@ -113,11 +244,6 @@ def set_global_seed_generator(generator: Any) -> None:
 def metric_function(metric: Any) -> Any:
     """The function whose values a MeanMetricWrapper averages."""
     return metric._fn
-
-
-def sublayers(layer: Any) -> list[Any]:
-    """The layers directly below a layer."""
-    return list(layer._layers)
 
 
 def compiled_metrics(model: Any) -> Any:

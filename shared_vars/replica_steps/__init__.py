@@ -1,1 +1,1 @@
-"""All that the strategies do for Keras 3, so that many replicas train like one device."""
+"""Corrects the Keras 3 objects in code that each replica runs on its own rows."""

@@ -44,8 +44,8 @@ def moments(layer: Any, former: Any, inputs: Any, mask: Any = None) -> Any:
     return _combined(_from_all_replicas(tf.stack(table)))
 
 
-def set_aside(share: Share) -> Any:
-    """What `settle` needs of this replica: a table of its moments, and the former statistics."""
+def moments_of_step(share: Share) -> Any:
+    """A table of the moments that this replica has taken, and the statistics before the step."""
     records = list(share.moments.values())
     share.step.normalizations = [(record.layer, len(record.calls) or 1) for record in records]
     if not records:
@@ -63,33 +63,35 @@ def set_aside(share: Share) -> Any:
     return tf.stop_gradient(table), [record.before for record in records]
 
 
-def settle_in_replica(share: Share) -> None:
+def update_statistics_in_replica(share: Share) -> None:
     """Overwrites what each replica's own rows did to the moving statistics, in one collective."""
-    aside = set_aside(share)
-    if aside:
-        whole = _combined(_from_all_replicas(aside[0]))
-        for variable, value in _settled(share.step.normalizations, whole, aside[1]):
+    moments = moments_of_step(share)
+    if moments:
+        whole = _combined(_from_all_replicas(moments[0]))
+        for variable, value in _new_statistics(share.step.normalizations, whole, moments[1]):
             variable.assign(value)
 
 
-def settle_beside(strategy: Any, normalizations: list[tuple[Any, int]], aside: Any) -> None:
-    """The same for one worker after its step, from what `set_aside` gave. This costs far less."""
-    if not aside:
+def update_statistics_after_run(
+    strategy: Any, normalizations: list[tuple[Any, int]], moments: Any
+) -> None:
+    """The same for one worker after its step, from each `moments_of_step`. It costs less."""
+    if not moments:
         return
     devices = strategy.extended.worker_devices
-    tables, befores = zip(*strategy.experimental_local_results(aside))
+    tables, befores = zip(*strategy.experimental_local_results(moments))
     with tf.device(devices[0]):
         whole = tf.stack(_combined(tf.stack(tables)))
     for index, before in enumerate(befores):
         # Each device receives one tensor, however many layers there are.
         with tf.device(devices[index]):
-            for variable, value in _settled(normalizations, tf.unstack(whole), before):
+            for variable, value in _new_statistics(normalizations, tf.unstack(whole), before):
                 copies = strategy.experimental_local_results(variable.value)
                 if index < len(copies):  # A layer built outside the scope has only one.
                     copies[index].assign(value)
 
 
-def _settled(
+def _new_statistics(
     normalizations: list[tuple[Any, int]], whole: Any, befores: list[Any]
 ) -> Iterator[tuple[Any, Any]]:
     """Each moving statistic, and its value once the moments of all rows count for each call."""

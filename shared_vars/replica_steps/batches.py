@@ -48,6 +48,13 @@ def are_static(local: list[list[Any]]) -> bool:
     return all(tf.TensorShape(x.shape)[:1].is_fully_defined() for share in local for x in share[:1])
 
 
+def are_even(local: list[list[Any]]) -> bool:
+    """Whether all replicas are known to have tensors of the same shapes."""
+    shapes = [[tf.TensorShape(x.shape) for x in share] for share in local]
+    is_static = all(x.is_fully_defined() for x in shapes[0])
+    return is_static and all(x == shapes[0] for x in shapes) and not shares.on_several_workers()
+
+
 def have_rows_alike(local: list[list[Any]]) -> bool:
     """Whether a row is known to have the same shape in every share."""
     for parts in zip(*local):

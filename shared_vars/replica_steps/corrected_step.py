@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, keras_training
+from shared_vars._tf import autograph, graph_ops, keras_training, one_device
+from shared_vars.keras_steps import guesses, routes
 from shared_vars.replica_steps import (
     batch_norm,
     batches,
-    cautions,
     hooks,
-    logs,
-    losses,
+    metrics,
     penalties,
+    refusals,
     seeds,
     shares,
-    user_code,
 )
-from shared_vars.replica_steps.shares import Form, Share
+from shared_vars.replica_steps.shares import Share
 
 
 class Step:
@@ -29,13 +30,11 @@ class Step:
 
     Attributes:
         model: The model whose step it is, or None in a custom loop.
-        code: The function that the user would call the step.
-        scales_itself: Whether that code scales for the number of replicas.
+        is_for_one_device: Whether it is a model's step that knows nothing of replicas.
+        scales_itself: Whether it is a model's step that is written for replicas.
         repeated: Whether every replica works on the whole batch.
+        is_even: Whether all replicas are known to have shares of the same shapes.
         static_rows: Whether one device's trace would know how many rows the batch has.
-        layers: The layers that the step uses.
-        layer_names: Their names.
-        built_in: The names of those that run only Keras's own code.
         gaps: From positions in the step's logs to the metrics whose results belong there.
         normalizations: Each BatchNormalization that the step trained, and its number of calls.
     """
@@ -45,28 +44,22 @@ class Step:
         self._keras_step = keras_step if len(args) == 1 and not kwargs else None
         self.model: Any = self._keras_step and self._keras_step[0]
         self._name: Any = self._keras_step and self._keras_step[1]
-        self.code = fn if self.model is None else getattr(self.model, str(self._name))
-        self.layers: list[Any] = []
-        self.layer_names: set[str] = set()
-        self.built_in: set[str] = set()
+        is_keras = self.model is not None
+        self.scales_itself = is_keras and routes.is_for_replicas(strategy, self.model, self._name)
+        self.is_for_one_device = is_keras and not self.scales_itself
         self.gaps: dict[int, Any] = {}
         self.normalizations: list[tuple[Any, int]] = []
-        self._met: dict[int, Any] = {}
-        self._compiled: list[Any] = []
+        self._layers: dict[int, Any] = {}
         self._undo = contextlib.ExitStack()
 
-        reached = [user_code.reach(self.code, [*args, *kwargs.values()])]
-        if self.model is not None:
-            reached.append(user_code.reach(type(self.model).compute_loss, [self.model]))
-        self.scales_itself = any(x.scales_itself for x in reached)
-        self._reached = [self.model, *(thing for x in reached for thing in x.objects)]
-
+        leaves = tf.nest.flatten((args, kwargs))
+        self._is_own = [batches.is_distributed(x) for x in leaves]
         local = batches.local_shares(strategy, (args, kwargs))
-        static = batches.are_static(local)
-        self.static_rows = static
-        self._partly_static = not static and any(batches.are_static([x]) for x in local)
+        self.static_rows = batches.are_static(local)
+        self._partly_static = not self.static_rows and any(batches.are_static([x]) for x in local)
+        self.is_even = any(self._is_own) and batches.are_even(local)
         self._alike = batches.have_rows_alike(local)
-        self._whole = self.model is not None and not batches.is_distributed(args)
+        self._whole = is_keras and not any(self._is_own)
         self.repeated = self._whole and not (
             batches.can_be_dealt(args) and _takes_any_rows(self.model)
         )
@@ -74,9 +67,10 @@ class Step:
     def run(self, replicate: Any) -> Any:
         """Runs the step, and returns what `strategy.run` does."""
         with self._undo:
-            self.meet(self._reached)
             if self.model is None:
                 return replicate(self._in_loop(), self._args, self._kwargs)
+            for layer in keras_training.layers_in(self.model):
+                self._adopt(layer)
             totals: list[Any] = []
             one_worker = not shares.on_several_workers()
             if self.repeated or (self._whole and one_worker):
@@ -88,74 +82,42 @@ class Step:
             results, moments = replicate(
                 self._in_keras(totals), (self._args[0], dynamic), {}, keras_step=self._keras_step
             )
-        batch_norm.settle_beside(self._strategy, self.normalizations, moments)
-        return logs.fill_in(self.gaps, results) if self.gaps else results
+        batch_norm.update_statistics_after_run(self._strategy, self.normalizations, moments)
+        return metrics.with_results(self.gaps, results) if self.gaps else results
 
-    def meet(self, things: list[Any]) -> None:
-        """Puts the corrections on Keras objects, and on all that they and the models met hold."""
-        stack = [*things, *(x for x in self._met.values() if isinstance(x, keras.Model))]
-        layers = []
-        while stack:
-            thing = stack.pop()
-            if isinstance(thing, keras.Model):
-                stack += self._compiled_parts(thing)
-            elif isinstance(thing, keras.Metric):
-                stack += keras_training.inner_metrics(thing)
-            if thing is None or id(thing) in self._met:
-                continue
-            self._met[id(thing)] = thing
-            if isinstance(thing, keras.Layer):
-                layers.append(thing)
-                hooks.meet_layer(thing)
-                stack += keras_training.sublayers(thing)
-                if user_code.is_users(thing.call):
-                    stack += user_code.reach(thing.call).objects
-                elif not isinstance(thing, keras.Model):
-                    self.built_in.add(thing.name)
-            elif isinstance(thing, keras.Loss) and not isinstance(
-                thing, keras_training.CompileLoss
-            ):
-                self._undo.enter_context(losses.corrected(thing))
-            elif isinstance(thing, keras.Metric):
-                hooks.meet_metric(thing)
-                if isinstance(thing, keras.metrics.MeanMetricWrapper):
-                    stack.append(keras_training.metric_function(thing))
-            else:
-                hooks.meet_builder(thing)
-        self.layers += layers
-        self.layer_names.update(layer.name for layer in layers)
-        self._undo.enter_context(penalties.kept_apart(layers))
+    def _adopt(self, layer: Any) -> None:
+        if id(layer) not in self._layers:
+            self._layers[id(layer)] = layer
+            hooks.adopt_layer(layer)
+            self._undo.enter_context(penalties.kept_apart(layer))
 
-    def is_compiled(self, loss: Any) -> bool:
-        """Whether `loss` was given to `compile`."""
-        return any(loss is x for c in self._compiled for x in keras_training.compiled_losses(c))
-
-    def tracks_an_output(self, metric: Any) -> bool:
-        """Whether `metric` logs the loss of one of several outputs."""
-        return any(metric is x for compiled in self._compiled for x in compiled.metrics)
-
-    def metric_of(self, variable: Any) -> Any:
-        """The metric that owns `variable`, or else the variable."""
-        metrics = [x for x in self._met.values() if isinstance(x, keras.Metric)]
-        owners = (x for x in metrics if any(v is variable for v in keras_training.own_variables(x)))
-        return next(owners, variable)
-
-    def _compiled_parts(self, model: Any) -> list[Any]:
-        parts, compiled = list(model.metrics), keras_training.compiled_loss(model)
-        if compiled is not None:
-            self._compiled.append(compiled)
-            parts += keras_training.compiled_losses(compiled)
-        for late in (compiled, keras_training.compiled_metrics(model)):
-            if late is not None and not late.built:
-                hooks.meet_late(late)
-        return parts
+    @contextlib.contextmanager
+    def _watch(self, call: keras_training.Call) -> Iterator[None]:
+        """Surrounds each call of a layer or a loss that a replica makes."""
+        share, callee = shares.current(), call.callee
+        if share is None:
+            yield
+            return
+        is_layer = isinstance(callee, keras.Layer)
+        if is_layer:
+            self._adopt(callee)
+            hooks.adopt_state(callee)
+        elif not isinstance(callee, keras_training.CompileLoss):
+            hooks.adopt_loss(callee)
+        if share.calls and not tf.executing_eagerly():
+            share.calls[-1].inner.append(call)
+        share.calls.append(call)
+        with penalties.noted(share, call) if is_layer else contextlib.nullcontext():
+            yield
+        share.calls.pop()
 
     def _in_loop(self) -> Any:
         @autograph.unconverted
         def replica(*args: Any, **kwargs: Any) -> Any:
-            data = batches.tensors_in((args, kwargs))
-            rows = batches.rows_of(data[0]) if data and self.layers else 1
-            share = Share(self, data, rows, None, {}, Form.PART)
+            leaves = tf.nest.flatten((args, kwargs))
+            own = [x for x, is_own in zip(leaves, self._is_own) if is_own]
+            data = [x for x in batches.tensors_in(own) if tf.TensorShape(x.shape).rank != 0]
+            share = Share(self, data, batches.rows_of(data[0]) if data else 1)
             return self._run(share, args, kwargs)[0]
 
         return replica
@@ -175,36 +137,32 @@ class Step:
                 step=self,
                 data=batches.tensors_in(data),
                 rows=batches.rows_of(counted[0]) if counted else 1,
-                total_rows=rows[0] if rows else None,
+                total_rows=tf.cast(rows[0], tf.float32) if rows else None,
                 known_rows=dict(zip(map(id, counted), rows)) if self._alike else {},
-                form=Form.PART if self.scales_itself else Form.PLAIN,
+                shows_wholes=self.is_for_one_device,
             )
             return self._run(share, (data,), {})
 
         return replica
 
     def _run(self, share: Share, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        """The replica's results, and the moments that it leaves to `batch_norm.settle_beside`."""
+        """The replica's results, and the moments that are yet to go into the statistics."""
         keras_training.set_global_seed_generator(seeds.Unseeded())
-        check = tf.inside_function() and self._may_take_plain_mean()
-        start = len(share.graph.get_operations()) if check else 0
-        metrics = [x for x in self._met.values() if isinstance(x, keras.Metric)]
-        states = (
-            [v for x in metrics for v in keras_training.own_variables(x)] if self.repeated else []
-        )
+        one_device.listen_in_replica(functools.partial(_note_question, share))
+        counted = self.model.metrics if self.repeated else []
+        states = [variable for metric in counted for variable in metric.variables]
         before = [tf.identity(x) for x in states]
-        with share.active():
+        with shares.running(share), keras_training.watching_calls(self._watch):
             fn = self._fn if tf.executing_eagerly() else autograph.converted(self._fn)
             results = fn(*args, **kwargs)
-            if check:
-                cautions.check_for_plain_mean(share, share.graph.get_operations()[start:])
+            _undo_second_division(share)
             moments = ()
             if self.model is None or shares.on_several_workers():
-                batch_norm.settle_in_replica(share)
+                batch_norm.update_statistics_in_replica(share)
             else:
-                moments = batch_norm.set_aside(share)
+                moments = batch_norm.moments_of_step(share)
             if self._name in ("train_step", "test_step"):
-                results = logs.set_aside(share, results)
+                results = metrics.without_results(share, results)
         if self.repeated:  # Each row must count, and come back, once.
             first = tf.equal(shares.replica_id(), 0)
             for state, value in zip(states, before):
@@ -213,13 +171,19 @@ class Step:
                 results = batches.own_rows(results, *batches.place_among_holders(results, True))
         return results, moments
 
-    def _may_take_plain_mean(self) -> bool:
-        if self.scales_itself or not user_code.is_users(self.code):
-            return False
-        return any(
-            isinstance(x, keras.Optimizer) or getattr(x, "optimizer", None) is not None
-            for x in self._reached
-        )
+
+def _note_question(share: Share, _: str) -> None:
+    refusals.check_question(share)
+    share.has_asked = True
+
+
+def _undo_second_division(share: Share) -> None:
+    """A loop may divide a Loss that spans rows by the number of replicas, since Keras does not."""
+    for part, factor in share.divided:
+        if tf.is_symbolic_tensor(part) and guesses.is_divided(
+            part, shares.replicas(), share.has_asked
+        ):
+            graph_ops.set_constant(factor, 1.0)
 
 
 def _takes_any_rows(model: Any) -> bool:

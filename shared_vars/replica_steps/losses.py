@@ -1,199 +1,188 @@
-"""Makes a Keras Loss object reduce over the whole batch.
+"""Makes a Keras Loss object, and a model's `compute_loss`, give a part of the whole batch's loss.
 
 Keras divides a replica's sum by the replica's own count, and then by the number of replicas. That
-is right only when all shares count alike.
+is right only when all shares count alike. So the values that Keras is about to reduce are scaled.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from shared_vars._tf import autograph, keras_owners, keras_training
-from shared_vars.replica_steps import cautions, shares, user_code
-from shared_vars.replica_steps.row_flow import Kind
-from shared_vars.replica_steps.shares import Form, Share
-from shared_vars.replica_steps.whole_batch import Completion
+from shared_vars.replica_steps import all_rows, penalties, shares
+from shared_vars.replica_steps.shares import Share
 
 _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 _ACROSS_ROWS = ("dice", "tversky", "circle")
-_lock = threading.Lock()
-_users: dict[int, int] = {}
 
 
-@contextlib.contextmanager
-def corrected(loss: Any) -> Iterator[None]:
-    """Within this scope, calls of `loss` in a replica cover the whole batch.
-
-    Python looks `__call__` up on the class, so no wrapper on the object can take it over. Keras
-    saves the class's name, so the object has a subclass only for the time being.
-    """
-    with _lock:
-        if id(loss) not in _users:
-            loss.__class__ = _subclass(loss.__class__)
-        _users[id(loss)] = _users.get(id(loss), 0) + 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users[id(loss)] -= 1
-            if not _users[id(loss)]:
-                del _users[id(loss)]
-                loss.__class__ = type(loss).shared_vars_original
-
-
-class _OverWholeBatch(keras.Loss):
-    """Takes the place of Keras's `Loss.__call__`, below the loss's own classes."""
-
-    @autograph.unconverted
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        share = shares.current()
-        if share is None or (share.step.scales_itself and not share.step.is_compiled(self)):
-            return super().__call__(y_true, y_pred, sample_weight)
-        if shares.in_control_flow():
-            message = (
-                f"The loss {self.name!r} is called in a cond or a loop, where replicas cannot wait "
-                "for each other, so uneven shares are weighted wrongly. Call it outside, or use "
-                "batches that the replicas divide."
-            )
-            cautions.warn_once(self, message, self.call)
-            return super().__call__(y_true, y_pred, sample_weight)
-        # What a layer computes goes to `add_loss`, and is handed out from there.
-        in_layer = any(isinstance(x, keras.Layer) for x in keras_owners.building())
-        if in_layer and share.step.model is None:
-            return super().__call__(y_true, y_pred, sample_weight)
-        with share.handing_out(Form.WHOLE if in_layer else share.form):
-            return _loss(share, self, y_true, y_pred, sample_weight)
-
-
-@functools.cache
-def _subclass(base: type) -> type:
-    members: dict[str, Any] = {"__module__": base.__module__, "shared_vars_original": base}
-    if base.__call__ is not keras.Loss.__call__:
-
-        @autograph.unconverted
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            own_call = functools.partial(base.__call__, self)
-            return from_users_code(
-                self, f"The loss {self.name!r}", base.__call__, own_call, args, kwargs
-            )
-
-        members["__call__"] = call
-    return type(base)(base.__name__, (base, _OverWholeBatch), members)
-
-
-def from_users_code(subject: Any, name: str, code: Any, fn: Any, args: Any, kwargs: Any) -> Any:
-    """Calls `fn`, which computes a loss as for one device, and makes it cover the whole batch."""
+def compute_loss(model: Any, former: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps `compute_loss`."""
     share = shares.current()
-    if share is None or shares.in_control_flow():
-        return fn(*args, **kwargs)
-    if share.step.scales_itself or share.step.model is None:
-        with share.handing_out(Form.PART):
-            return fn(*args, **kwargs)
-    with share.handing_out(Form.WHOLE):
-        loss = autograph.converted(fn)(*args, **kwargs)
-    if not isinstance(loss, tf.Tensor) or loss.shape.rank != 0:
-        return loss
-    completion = Completion(share, [loss])
-    if completion.doubtful:
-        cautions.warn_once(subject, f"{name} {cautions.UNCLEAR}", code)
-    return share.hand_out(completion.values()[0])
+    if share is None:
+        return autograph.converted(former)(*args, **kwargs)
+    with share.showing_parts():
+        if share.step.is_for_one_device and _has_own_reduction(model, former):
+            part = _part_of_own_loss(share, model, former, args, kwargs)
+        else:
+            part = autograph.converted(former)(*args, **kwargs)
+    return share.shown(part) if tf.is_tensor(part) else part
 
 
-def values_over_batch(share: Share, fn: Any, y_true: Any, y_pred: Any) -> tuple[Any, bool] | None:
-    """`fn(y_true, y_pred)` with its reductions completed, and whether the result still has rows.
-
-    Returns None if only the whole batch in one place can give the right values.
-    """
-    if tf.executing_eagerly():
-        return None  # There is no graph to follow.
-    values = autograph.converted(fn)(y_true, y_pred)
-    if not isinstance(values, tf.Tensor):
-        return values, True
-    completion = Completion(share, [values], tf.nest.flatten([y_true, y_pred]))
-    if completion.doubtful:
-        return None
-    whole = completion.values()[0]
-    keras_training.set_keras_mask(whole, keras_training.get_keras_mask(values))
-    return whole, completion.kind(values) is Kind.ROWS
+def compute_loss_for_keras(model: Any, former: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the method that Keras's own steps call. They expect a part, and log it next."""
+    share = shares.current()
+    if share is None:
+        return former(*args, **kwargs)
+    with share.showing_parts():
+        loss = former(*args, **kwargs)
+    share.keras_logs_next = True
+    return loss
 
 
-def gathered(share: Share, structure: Any) -> Any:
-    """All shares' rows of each tensor, with their masks."""
+def _has_own_reduction(model: Any, compute: Any) -> bool:
+    given = [x for x in keras_training.losses_given(model) if isinstance(x, keras.Loss)]
+    return not all(map(keras_owners.is_built_in, [compute, *(type(x).__call__ for x in given)]))
 
-    def gather(value: Any) -> Any:
-        if value is None:
-            return None
-        whole, mask = share.gathered(value), keras_training.get_keras_mask(value)
-        if mask is not None:
-            keras_training.set_keras_mask(whole, share.gathered(mask))
-        return whole
 
-    return tf.nest.map_structure(gather, structure)
+def _part_of_own_loss(share: Share, model: Any, compute: Any, args: Any, kwargs: Any) -> Any:
+    """For a `compute_loss` that is written for one device, plain means included."""
+    added = penalties.wholes(share, model)
+
+    def on_one_device(arguments: Any) -> list[Any]:
+        with penalties.replaced(added):
+            return [autograph.converted(compute)(*arguments[0], **arguments[1])]
+
+    name = f"The loss of the model {model.name!r}"
+    try:
+        (loss,) = all_rows.call(share, name, on_one_device, (args, kwargs), changes_state=True)
+    except all_rows.AsksAboutReplicas:
+        return autograph.converted(compute)(*args, **kwargs)
+    return loss.value if loss.has_rows else loss.value / shares.replicas()
 
 
 def is_by_row(fn: Any, options: dict[str, Any]) -> bool:
     """Whether `fn` is one of Keras's own functions that give each row a value of its own."""
     name = getattr(fn, "__name__", None)
-    if name is None or user_code.is_users(fn):
+    if name is None or not keras_owners.is_built_in(fn):
         return False
     return name not in _ACROSS_ROWS and options.get("axis") != 0
 
 
-def _loss(share: Share, loss: Any, y_true: Any, y_pred: Any, weights: Any) -> Any:
-    known_rows = share.known_rows.get(id(y_true)) if share.in_own_graph() else None
-    mask = keras_training.get_keras_mask(y_pred)
-    convert = functools.partial(keras.ops.convert_to_tensor, dtype=loss.dtype)
-    y_true, y_pred = (keras.tree.map_structure(convert, x) for x in (y_true, y_pred))
-    options = keras_training.function_options(loss)
-    if not user_code.is_users(loss.call) and is_by_row(getattr(loss, "fn", None), options):
-        result: Any = loss.call(y_true, y_pred), True
-    else:
-        result, known_rows = values_over_batch(share, loss.call, y_true, y_pred), None
-    if result is None:
-        y_true, y_pred, weights, mask = gathered(share, (y_true, y_pred, weights, mask))
-        values, has_rows = autograph.converted(loss.call)(y_true, y_pred), False
-    else:
-        values, has_rows = result
-        by_row = mask is not None or (weights is not None and convert(weights).shape.rank != 0)
-        if by_row and not has_rows:  # A whole value meets this replica's own weights.
-            values, has_rows = share.spread(values), True
-    own_mask = keras_training.get_keras_mask(values)
+def weighted_values(loss: Any, former: Any, y_true: Any, y_pred: Any) -> Any:
+    """Wraps `Loss.call`, whose values Keras goes on to weigh, mask and reduce."""
+    share, own_call = shares.current(), autograph.converted(former)
+    if share is None or not _is_corrected(share, loss):
+        return own_call(y_true, y_pred)
+    given_true, given_pred, weights = share.calls[-1].args
+    try:
+        values, has_rows = _values(share, loss, own_call, y_true, y_pred)
+    except all_rows.AsksAboutReplicas:
+        return own_call(y_true, y_pred)
+    own_mask, mask = map(keras_training.get_keras_mask, (values, given_pred))
     if own_mask is not None:
         mask = own_mask if mask is None else mask & own_mask
-    weighted = keras_training.reduce_weighted_values(values, weights, mask, "none", loss.dtype)
-    if loss.reduction in (None, "none") and weighted.shape.rank != 0:
-        return weighted if has_rows else share.hand_out(weighted)
-    total = keras.ops.sum(weighted)
-    count = _count(loss, weighted, weights, mask) if loss.reduction in _MEANS else None
-    if has_rows and share.form is Form.PART and not share.step.repeated:
-        if count is None:
-            return total
-        by_size = mask is None and (weights is None or loss.reduction != "mean_with_sample_weight")
-        if known_rows is not None and by_size and weighted.shape[1:].is_fully_defined():
-            count = tf.cast(known_rows * weighted.shape[1:].num_elements(), count.dtype)
-        else:
-            (count,) = share.summed([count])
+
+    def reduced(tensor: Any, reduction: Any = loss.reduction) -> Any:
+        return keras_training.reduce_weighted_values(tensor, weights, mask, reduction, loss.dtype)
+
+    values = keras.ops.convert_to_tensor(values, loss.dtype)
+    weighted = reduced(values, "none")
+    has_rows |= weighted.shape.rank != values.shape.rank  # A whole value has met rows of weights.
+    if loss.reduction in (None, "none") and has_rows:
+        return _with_mask(values, own_mask)
+    if weighted.shape.rank == 0 or loss.reduction not in _MEANS:  # Keras divides by nothing.
+        if share.step.repeated or not has_rows:
+            values = _part_of_whole(share, values)
+    elif has_rows and not share.step.repeated:
+        fraction = _fraction(share, loss, given_true, weighted, weights, mask)
+        values = values if fraction is None else values * tf.cast(fraction, values.dtype)
+    if weighted.shape == [0]:  # Keras would not reduce this.
+        values = tf.reshape(tf.broadcast_to(values, [0]), [0, 1])
+    if share.shows_wholes and loss.reduction not in (None, "none"):
+        part, unit = reduced(values), reduced(tf.ones_like(values))
+        values += tf.stop_gradient(tf.math.divide_no_nan(share.shown(part) - part, unit))
+    return _with_mask(values, own_mask)
+
+
+def _is_corrected(share: Share, loss: Any) -> bool:
+    callees = [x.callee for x in share.calls]
+    # What a layer computes goes to `add_loss`, and is corrected from there.
+    if not callees or callees[-1] is not loss or any(isinstance(x, keras.Layer) for x in callees):
+        return False
+    return _is_compiled(share) or not (share.step.scales_itself or share.has_asked)
+
+
+def _is_compiled(share: Share) -> bool:
+    return any(isinstance(x.callee, keras_training.CompileLoss) for x in share.calls)
+
+
+def _values(share: Share, loss: Any, call: Any, y_true: Any, y_pred: Any) -> tuple[Any, bool]:
+    """The values that one device gets, and whether they are only this replica's rows of those."""
+
+    def with_mask(arguments: Any) -> list[Any]:
+        values = call(arguments[1], arguments[0])
+        mask = keras_training.get_keras_mask(values)
+        return [tf.convert_to_tensor(values), *([] if mask is None else [mask])]
+
+    arguments, options = (y_pred, y_true), keras_training.function_options(loss)
+    is_known = keras_owners.is_built_in(loss.call) and is_by_row(getattr(loss, "fn", None), options)
+    if (
+        is_known
+        or share.step.repeated
+        or not all_rows.has_rows(arguments)
+        or all_rows.works_row_by_row(share, with_mask, arguments)
+    ):
+        values = call(y_true, y_pred)
+        return values, bool(len(getattr(values, "shape", ())))
+    result, *masks = all_rows.call(share, f"The loss {loss.name!r}", with_mask, arguments)
+    return _with_mask(result.value, masks[0].value if masks else None), result.has_rows
+
+
+def _with_mask(values: Any, mask: Any) -> Any:
+    if mask is not None:
+        keras_training.set_keras_mask(values, mask)
+    return values
+
+
+def _part_of_whole(share: Share, whole: Any) -> Any:
+    factor = tf.constant(1 / shares.replicas(), whole.dtype)
+    part = whole * factor
+    if share.step.model is None and not _is_compiled(share):
+        share.divided.append((part, factor))
+    return part
+
+
+def _fraction(share: Share, loss: Any, y_true: Any, weighted: Any, weights: Any, mask: Any) -> Any:
+    """What a replica's mean counts for, beside the others'. It is None if all count alike."""
+    by_size = mask is None and (weights is None or loss.reduction != "mean_with_sample_weight")
+    by_rows = by_size and weighted.shape[1:].is_fully_defined()
+    if by_rows and share.is_even() and weighted.shape[0] is not None:
+        return None
+    if shares.in_control_flow():
+        if not (by_size and share.in_own_trace()):
+            raise ValueError(
+                f"The loss {loss.name!r} must count all replicas' rows, masks or weights, but is "
+                "called in a cond or a loop, where replicas cannot wait for each other. Call it "
+                "outside, or write the step for one device and run it with `strategy.partition`."
+            )
+        return share.fraction(share.rows) * shares.replicas()
+    count = _count(loss, weighted, weights, mask)
+    rows = share.known_rows.get(id(y_true)) if by_rows and share.in_own_graph() else None
+    if rows is None:
+        total = share.summed(count)
     else:
-        if has_rows:
-            total, *counts = share.summed([total] if count is None else [total, count])
-            count = counts[0] if counts else None
-        return share.hand_out(total if count is None else _divide(total, count))
-    return _divide(total, count)
+        total = tf.cast(rows * weighted.shape[1:].num_elements(), count.dtype)
+    return tf.math.divide_no_nan(count * shares.replicas(), total)
 
 
 def _count(loss: Any, weighted: Any, weights: Any, mask: Any) -> Any:
-    """What Keras would divide the sum of `weighted` by on one device."""
+    """What Keras divides the sum of `weighted` by."""
     dtype = tf.float64 if weighted.dtype == tf.float64 else tf.float32
     size = tf.cast(tf.size(weighted), dtype)
-    if weighted.shape.rank == 0:
-        return size
     if loss.reduction == "mean_with_sample_weight":
         weights = keras_training.apply_mask(weights, mask, loss.dtype, loss.reduction)
         return size if weights is None else tf.reduce_sum(tf.cast(weights, dtype))
@@ -201,7 +190,3 @@ def _count(loss: Any, weighted: Any, weights: Any, mask: Any) -> Any:
         return size
     repeats = tf.math.divide_no_nan(size, tf.cast(tf.size(mask), dtype))
     return tf.reduce_sum(tf.cast(mask, dtype)) * repeats
-
-
-def _divide(total: Any, count: Any) -> Any:
-    return tf.cast(tf.math.divide_no_nan(tf.cast(total, count.dtype), count), total.dtype)

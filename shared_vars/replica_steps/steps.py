@@ -1,4 +1,4 @@
-"""Meets the Keras objects of a step when a strategy runs it."""
+"""The way in from `strategy.run`."""
 
 from __future__ import annotations
 
@@ -17,5 +17,7 @@ def run(strategy: Any, replicate: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         if settings.like_one_device:
             return corrected_step.Step(strategy, fn, args, kwargs, keras_step).run(replicate)
         if settings.sync_batch_norm and keras_step is not None:
-            hooks.meet_normalizations(keras_step[0])
+            # A layer that Keras builds late makes its variables unseen.
+            for layer in keras_owners.layers_in(keras_step[0]):
+                hooks.adopt_builder(layer)
     return replicate(fn, args, kwargs, keras_step=keras_step)

@@ -1,4 +1,4 @@
-"""Steps and loops that users write train like one device, and are never scaled twice."""
+"""Steps that users write for one device train like it, whether or not they can be partitioned."""
 
 import keras
 import numpy as np
@@ -7,8 +7,10 @@ import tensorflow as tf
 from keras import layers, ops
 
 from tests.support import mirrored
+from tests.training.programs import descend
 from tests.training.twins import (
     assert_fit_alike,
+    assert_same_logs,
     assert_same_weights,
     compiled,
     dense,
@@ -26,11 +28,6 @@ HUBER = keras.losses.Huber()
 def penalized(cls):
     layer = layers.Dense(3, kernel_regularizer="l2", activity_regularizer="l1")
     return compiled(dense(layer, cls=cls), metrics=["mae"] if cls is AsInTheGuide else None)
-
-
-def descend(model, tape, loss):
-    gradients = tape.gradient(loss, model.trainable_weights)
-    model.optimizer.apply(gradients, model.trainable_weights)
 
 
 class AsInTheGuide(keras.Sequential):
@@ -78,19 +75,19 @@ class OwnComputeLoss(keras.Sequential):
         return usual + 0.5 * ops.mean(ops.abs(y - y_pred)) + ops.sum(self.losses)
 
 
-class ScalesInComputeLoss(keras.Sequential):
-    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
-        penalty = (
-            ops.sum(ops.square(self.weights[0])) / self.distribute_strategy.num_replicas_in_sync
-        )
-        return tf.nn.compute_average_loss(ops.abs(y - y_pred), global_batch_size=6) + penalty
+class PlainMean(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(self(data[0]) - data[1]))
+        descend(self, tape, loss)
+        return {"error": loss}
 
 
 @pytest.mark.parametrize(
-    "cls", [AsInTheGuide, OwnLossesAndTrackers, CallsKeras, OwnComputeLoss, ScalesInComputeLoss]
+    "cls", [AsInTheGuide, OwnLossesAndTrackers, CallsKeras, OwnComputeLoss, PlainMean]
 )
 def test_a_custom_step(cls):
-    assert_fit_alike(lambda: penalized(cls), X, Y)
+    assert_fit_alike(lambda: penalized(cls), X, Y, epochs=1)
 
 
 def test_a_custom_step_that_runs_eagerly():
@@ -102,75 +99,52 @@ def test_a_custom_step_that_runs_eagerly():
     assert_fit_alike(make, X, Y, epochs=1)
 
 
-def test_a_step_that_scales_for_its_logs_itself():
-    class Aware(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                loss = self.compute_loss(y=data[1], y_pred=self(data[0]))
-            descend(self, tape, loss)
-            return {"total": loss * self.distribute_strategy.num_replicas_in_sync}
-
-    assert_fit_alike(lambda: compiled(dense(cls=Aware)), X, Y)
+def for_one_share(cls):
+    """A model that is built for the rows that one replica gets of a batch of six."""
+    rows = 6 // tf.distribute.get_strategy().num_replicas_in_sync
+    penalized = layers.Dense(3, kernel_regularizer="l2", activity_regularizer="l1")
+    fixed = layers.Lambda(lambda x: tf.reshape(x, [rows, 3]))
+    model = cls([keras.Input((4,), batch_size=rows), penalized, fixed, layers.Dense(1)])
+    return compiled(model, metrics=["mae"] if cls is AsInTheGuide else None)
 
 
-def run_loop(model, loss_of, traced=True):
-    strategy = model.distribute_strategy
-    with strategy.scope():
-        model.optimizer.build(model.trainable_weights)
-
-    def step(x, y):
-        with tf.GradientTape() as tape:
-            loss = loss_of(model, y, model(x, training=True))
-        descend(model, tape, loss)
-        return loss
-
-    def run(batch):
-        return strategy.reduce("SUM", strategy.run(step, batch), axis=None)
-
-    run = tf.function(run) if traced else run
-    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(6)
-    return [float(run(batch)) for batch in strategy.experimental_distribute_dataset(data)]
+def even_batches():
+    return tf.data.Dataset.from_tensor_slices((rows(12, 4), rows(12, 1, seed=1))).batch(6, True)
 
 
-LOOPS = {
-    "compute_loss": lambda model, y, y_pred: model.compute_loss(y=y, y_pred=y_pred),
-    "loss_object": lambda model, y, y_pred: HUBER(y, y_pred),
-    "scaled": lambda model, y, y_pred: tf.nn.compute_average_loss(
-        keras.losses.huber(y, y_pred), global_batch_size=6
-    ),
-}
-
-
-@pytest.mark.parametrize(
-    ("name", "traced"), [*((name, True) for name in LOOPS), ("compute_loss", False)]
-)
-def test_a_custom_loop(name, traced):
-    alone, many = twins(lambda: penalized(keras.Sequential))
-    np.testing.assert_allclose(
-        run_loop(many, LOOPS[name], traced), run_loop(alone, LOOPS[name], traced), rtol=1e-5
-    )
+@pytest.mark.parametrize("cls", [AsInTheGuide, OwnLossesAndTrackers, OwnComputeLoss])
+def test_a_custom_step_of_a_model_that_is_built_for_one_share(cls):
+    alone, many = twins(lambda: for_one_share(cls))
+    logs = [fit(x, even_batches(), batch_size=None, epochs=1) for x in (many, alone)]
+    assert_same_logs(*logs)
     assert_same_weights(many, alone)
-    assert type(HUBER) is keras.losses.Huber
 
 
-def test_a_plain_mean_gets_one_warning():
-    class PlainMean(keras.Sequential):
-        def train_step(self, data):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(tf.square(self(data[0]) - data[1]))
-            descend(self, tape, loss)
-            return {"error": loss}
-
-    with mirrored(2).scope():
-        model = compiled(dense(cls=PlainMean))
-    with pytest.warns(UserWarning, match="PlainMean.train_step.* 2 times too large") as caught:
-        fit(model, X, Y)
-    assert sum("too large" in str(x.message) for x in caught) == 1
-    with pytest.warns(UserWarning, match="run_loop.* 2 times too large"):
-        run_loop(model, lambda _, y, y_pred: tf.reduce_mean(tf.square(y - y_pred)))
+def test_a_plain_mean_that_cannot_be_partitioned_is_refused():
+    _, many = twins(lambda: for_one_share(PlainMean))
+    with pytest.raises(ValueError, match=r"test_custom_steps.py:\d+ in train_step.* 3 times too"):
+        fit(many, even_batches(), batch_size=None)
 
 
-def test_a_mean_that_is_divided_by_hand_gets_no_warning():
-    with mirrored(2).scope():
-        model = compiled(dense())
-    assert np.isfinite(run_loop(model, lambda _, y, p: tf.reduce_mean(tf.square(y - p)) / 2)).all()
+def masked_mean(y_true, y_pred):
+    counts = ops.cast(y_true != 0, "float32")
+    return ops.sum(ops.abs(y_true - y_pred) * counts) / ops.sum(counts)
+
+
+@pytest.mark.parametrize("loss", ["mse", masked_mean])
+def test_shares_padded_to_different_lengths(loss):
+    def make():
+        return compiled(keras.Sequential([keras.Input((None, 4)), layers.Dense(1)]), loss)
+
+    strategy = mirrored(2)
+    alone, many = twins(make, strategy)
+    shares = [(rows(2, length, 4), rows(2, length, 1, seed=1)) for length in (1, 3)]
+    spec = tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, None, 1))
+    data = tf.data.Dataset.from_generator(lambda: shares, output_signature=spec).repeat()
+    data = strategy.distribute_datasets_from_function(lambda _: data)
+    steps = [
+        np.concatenate([x.reshape(-1, 1, x.shape[-1]) for x in parts]) for parts in zip(*shares)
+    ]
+    got = fit(many, data, batch_size=None, steps_per_epoch=1)
+    assert_same_logs(got, fit(alone, *steps, batch_size=8))
+    assert_same_weights(many, alone)

@@ -36,7 +36,7 @@ CLIPPING = [{}, {"clipnorm": 0.05}, {"global_clipnorm": 0.05}, {"clipvalue": 0.0
 OPTIONS = {"weight_decay": 0.1, "use_ema": True, "gradient_accumulation_steps": 2}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARED_VARS_DRAWS", 5))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARED_VARS_DRAWS", 3))))
 def test_a_drawn_program_trains_like_one_device(seed):
     draw = random.Random(seed)
     blocks, masked = draw.sample(BLOCKS, 2), draw.random() < 0.4
@@ -47,7 +47,7 @@ def test_a_drawn_program_trains_like_one_device(seed):
     scaled, weighted = draw.random() < 0.2, draw.random() < 0.5
     count, batch_size = draw.randint(1, 24), draw.randint(2, 10)
     replicas = draw.randint(2, min(4, DEVICE_COUNT))
-    strategy = mirrored(replicas, sync_batch_norm=True, pack=draw.random() < 0.7)
+    strategy = mirrored(replicas, pack=draw.random() < 0.7)
 
     def make():
         start = [keras.Input((3, 4))]

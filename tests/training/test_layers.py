@@ -7,13 +7,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import layers, ops
+from keras import layers
 
 import shared_vars
 from tests.support import mirrored, per_replica
+from tests.training.programs import Running
 from tests.training.twins import (
     CLOSE,
     assert_fit_alike,
+    assert_same_logs,
+    assert_same_weights,
     compiled,
     dense,
     fit,
@@ -71,17 +74,23 @@ def test_a_seeded_run_resumes_from_a_checkpoint_as_if_unbroken(tmp_path):
 
 
 @pytest.mark.gpu_subset
-def test_local_batch_normalization_keeps_the_statistics_of_all_rows():
-    def make():
-        inputs = keras.Input((4,))
-        twice = layers.BatchNormalization(momentum=0.5)
-        return compiled(keras.Model(inputs, layers.Dense(1)(twice(inputs) + twice(2 * inputs))))
+def test_a_replicas_own_moments_in_fit_are_those_of_a_step_that_runs_on_each_replica():
+    def trained(strategy):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            inputs = keras.Input((4,))
+            twice = layers.BatchNormalization(momentum=0.5, epsilon=0.1)
+            model = keras.Model(inputs, layers.Dense(1)(twice(inputs) + twice(2 * inputs)))
+            compiled(model)
+        return model, fit(model, X + 10, Y)
 
-    alone, many = twins(make)
-    for model in (alone, many):
-        assert np.isfinite(fit(model, X + 100, Y)["loss"]).all()
-    np.testing.assert_allclose(many.get_weights()[2:4], alone.get_weights()[2:4], **CLOSE)
-    assert shared_vars.check_replicas(many)
+    own, logs = trained(mirrored(3, sync_batch_norm=False))
+    on_each, expected = trained(mirrored(3, step_written_for="replicas"))
+    assert_same_logs(logs, expected)
+    assert_same_weights(own, on_each)
+    alone, whole = trained(tf.distribute.get_strategy())
+    np.testing.assert_allclose(own.get_weights()[2:4], alone.get_weights()[2:4], **CLOSE)
+    assert not np.allclose(logs["loss"], whole["loss"], **CLOSE)
 
 
 @pytest.mark.parametrize("traced", [True, False])
@@ -103,7 +112,7 @@ def test_a_custom_loop_keeps_the_statistics_of_all_rows_too(traced):
     assert shared_vars.check_replicas(layer.variables)
 
 
-def test_one_switch_synchronizes_a_loaded_model_that_still_saves_as_it_was(tmp_path):
+def test_a_loaded_model_takes_the_whole_batchs_moments_and_still_saves_as_it_was(tmp_path):
     model = keras.Sequential(
         [
             keras.Input((3,), dtype="int32"),
@@ -119,7 +128,7 @@ def test_one_switch_synchronizes_a_loaded_model_that_still_saves_as_it_was(tmp_p
         lambda: compiled(keras.saving.load_model(tmp_path / "model.keras")),
         tokens,
         rows(9, 1),
-        strategy=mirrored(4, sync_batch_norm=True),
+        strategy=mirrored(4),
     )
     assert not many.layers[1].get_config()["synchronized"]
     assert b"shared_vars" not in pickle.dumps(many)
@@ -149,30 +158,19 @@ def test_spectral_normalization():
     assert_fit_alike(lambda: compiled(dense(layers.SpectralNormalization(layers.Dense(3)))), X, Y)
 
 
-def test_state_that_a_layer_assigns_from_its_rows_gets_one_warning():
-    class Running(layers.Layer):
-        def build(self, shape):
-            self.level = self.add_weight((), "zeros", trainable=False, name="level")
-            self.calls = self.add_weight((), "zeros", trainable=False, name="calls")
-
-        def call(self, x):
-            self.calls.assign_add(1.0)
-            self.level.assign(0.9 * self.level + 0.1 * ops.sum(x))
-            return x
-
-    with mirrored(2).scope():
-        model = compiled(dense(Running(name="running")))
-    with pytest.warns(UserWarning, match="'running' assigns its variable 'level'") as caught:
-        fit(model, X, Y)
-    assert sum("running" in str(x.message) for x in caught) == 1
+def test_state_that_a_layer_assigns_from_its_rows():
+    assert_fit_alike(lambda: compiled(dense(Running("none"))), X, Y, epochs=1)
 
 
-def test_a_stateful_layer_that_is_given_shares_gets_a_warning():
-    with mirrored(2).scope():
-        stateful = layers.SimpleRNN(1, stateful=True, name="memory")
-        model = compiled(keras.Sequential([keras.Input(batch_shape=(2, 3, 4)), stateful]))
-    with pytest.warns(UserWarning, match="stateful layer 'memory'"):
-        model.predict(rows(4, 3, 4), batch_size=4, verbose=0)
+def test_each_replica_keeps_the_states_of_a_layer_that_is_built_for_its_rows():
+    def make():
+        count = 4 // tf.distribute.get_strategy().num_replicas_in_sync
+        stateful = layers.SimpleRNN(1, stateful=True)
+        return compiled(keras.Sequential([keras.Input(batch_shape=(count, 3, 4)), stateful]))
+
+    x = rows(8, 3, 4)
+    outputs = [model.predict(x, batch_size=4, verbose=0) for model in twins(make, mirrored(2))]
+    np.testing.assert_allclose(*outputs, **CLOSE)
 
 
 def test_half_precision_differs_from_one_device_by_its_rounding():

@@ -1,7 +1,8 @@
-"""`like_one_device=False`, other strategies and tf_keras get TensorFlow's own numbers."""
+"""`like_one_device=False` gives TensorFlow's own numbers."""
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 import tf_keras
 
@@ -28,12 +29,9 @@ def train(strategy, library):
     return history, [x.tolist() for x in model.get_weights()]
 
 
-def test_the_switch_gives_tensorflows_numbers_bit_for_bit():
-    assert train(mirrored(2, like_one_device=False), keras) == train(stock(), keras)
-
-
-def test_tf_keras_is_unchanged():
-    assert train(mirrored(2), tf_keras) == train(stock(), tf_keras)
+@pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras", "tf_keras"])
+def test_the_switch_gives_tensorflows_numbers_bit_for_bit(library):
+    assert train(mirrored(2, like_one_device=False), library) == train(stock(), library)
 
 
 def test_batch_normalization_can_be_synchronized_without_the_other_corrections():

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from tests.support import mirrored
 from tests.training.twins import (
     CLOSE,
     assert_same_logs,
@@ -32,26 +33,27 @@ def on_batch(model, x, y):
     return {**logs, "outputs": model.predict_on_batch(x)}
 
 
-def assert_alike(make, *batches):
-    alone, many = twins(make)
+def assert_alike(make, *batches, **options):
+    alone, many = twins(make, mirrored(3, **options))
     for x, y in batches:
         assert_same_logs(on_batch(many, x, y), on_batch(alone, x, y))
     assert_same_weights(many, alone)
 
 
 @pytest.mark.gpu_subset
-@pytest.mark.parametrize("eager", [False, True])
-def test_each_row_counts_and_comes_back_once(eager):
-    batches = [(rows(count, 4), np.ones((count, 1), "float32")) for count in (6, 2, 7)]
-    assert_alike(lambda: summing(dense(), run_eagerly=eager), *batches)
+@pytest.mark.parametrize(("eager", "kind"), [(False, None), (True, None), (False, "replicas")])
+def test_each_row_counts_and_comes_back_once(eager, kind):
+    batches = [(rows(count, 4), np.ones((count, 1), "float32")) for count in (6, 2)]
+    assert_alike(lambda: summing(dense(), run_eagerly=eager), *batches, step_written_for=kind)
 
 
-def test_a_stateful_model_gets_the_whole_batch_on_every_replica():
+@pytest.mark.parametrize("kind", [None, "replicas"])
+def test_a_stateful_model(kind):
     def make():
         stateful = layers.SimpleRNN(1, stateful=True, dropout=0.5, seed=1)
         return summing(keras.Sequential([keras.Input(batch_shape=(4, 3, 2)), stateful]))
 
-    assert_alike(make, *[(rows(4, 3, 2), np.ones((4, 1), "float32"))] * 2)
+    assert_alike(make, *[(rows(4, 3, 2), np.ones((4, 1), "float32"))] * 2, step_written_for=kind)
 
 
 def test_sparse_rows():

@@ -8,7 +8,8 @@ from keras import layers
 
 import shared_vars
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
-from tests.training.twins import assert_same_logs, rows
+from tests.training.programs import contrastive, descend
+from tests.training.twins import assert_same_logs, compiled, dense, rows
 
 X, Y = rows(15, 4), [rows(15, 1, seed=1), abs(rows(15, 1, seed=2))]
 
@@ -28,8 +29,28 @@ def train(strategy, own_rows=slice(None)):
     logs["outputs"] = model.predict_on_batch(X[:5])
     logs["own outputs"] = model.predict_on_batch(X[own_rows])
     logs["weights"] = np.concatenate([x.ravel() for x in model.get_weights()])
-    assert shared_vars.check_replicas(model)
+    logs["loop"] = in_a_loop(strategy)
+    report = shared_vars.check_replicas(model)
+    assert report, str(report)
     return logs
+
+
+def in_a_loop(strategy):
+    """The weights after a step with a loss that pairs rows. The last replica has none."""
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        model = compiled(dense(), contrastive)
+        model.optimizer.build(model.trainable_weights)
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = model.compute_loss(y=y, y_pred=model(x))
+        descend(model, tape, loss)
+
+    data = tf.data.Dataset.from_tensor_slices((X[:5], Y[0][:5])).batch(8)
+    batch = next(iter(strategy.experimental_distribute_dataset(data)))
+    tf.function(lambda batch: strategy.run(step, batch))(batch)
+    return np.concatenate([x.ravel() for x in model.get_weights()])
 
 
 def on_worker(rank):

@@ -7,8 +7,9 @@ import pytest
 import shared_vars
 from tests.support import mirrored
 
-# A correction that works has nothing to warn about. Our warnings point at the user's code.
-no_warnings = pytest.mark.filterwarnings("error::UserWarning:tests")
+no_warnings = pytest.mark.filterwarnings(
+    "error::UserWarning:tests", "error::UserWarning:shared_vars"
+)
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
 
 
@@ -44,7 +45,9 @@ def assert_same_logs(got, expected):
 
 
 def assert_same_weights(many, alone):
+    assert len(many.weights) == len(alone.weights)
     for ours, theirs in zip(many.weights, alone.weights):
+        assert np.isfinite(theirs.numpy()).all(), theirs.path
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), err_msg=ours.path, **CLOSE)
     report = shared_vars.check_replicas(many)
     assert report, str(report)
