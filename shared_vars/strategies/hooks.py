@@ -217,10 +217,10 @@ def _adopt_builders(strategy: Any) -> None:
     from shared_vars import optimizers  # These import Keras, which the program has by now.
     from shared_vars.replica_steps import hooks as replica_hooks
 
-    replica_hooks.meet_builder(builders[-1])
     keras_steps.adopt_builder(strategy, builders[-1])
     optimizers.adopt(builders[-1], strategy)
+    replica_hooks.adopt_builder(builders[-1])
     model = keras_owners.compiling() if getattr(builders[-1], "name", None) == "loss" else None
     if model is not None:
         keras_steps.adopt(model, is_compiling=True)
-        replica_hooks.meet_compiled(model)
+        replica_hooks.adopt_model(model)
