@@ -16,6 +16,7 @@ from shared_vars.keras_steps import guesses
 from shared_vars.settings import settings_of
 
 _ONE_DEVICE, _REPLICAS = "one_device", "replicas"
+_ONE_SHARE = "one_share"  # For one device, but not for the whole batch.
 # By model and by step, what the step has turned out to be written for.
 _kinds: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 _SHAPE_ERRORS = (ValueError, tf.errors.InvalidArgumentError)
@@ -24,9 +25,9 @@ _SHAPE_ERRORS = (ValueError, tf.errors.InvalidArgumentError)
 class _WrittenForReplicas(BaseException):
     """Ends a trace. It is no Exception, so that neither Keras nor the user's code rewords it."""
 
-    def __init__(self, guess: str | None = None) -> None:
+    def __init__(self, guess: str | None = None, kind: str = _REPLICAS) -> None:
         super().__init__(guess)
-        self.guess = guess
+        self.guess, self.kind = guess, kind
 
 
 def forget(model: Any) -> None:
@@ -41,8 +42,14 @@ def is_partitioned(strategy: Any, model: Any, name: str) -> bool:
         and settings.like_one_device
         and settings.step_written_for != _REPLICAS
         and distribute.replica_count(strategy) > 1
-        and _kinds.get(model, {}).get(name) != _REPLICAS
+        and _kinds.get(model, {}).get(name) not in (_REPLICAS, _ONE_SHARE)
     )
+
+
+def is_for_replicas(strategy: Any, model: Any, name: str) -> bool:
+    """Whether a step that is not partitioned scales for the replicas itself."""
+    declared = getattr(settings_of(strategy), "step_written_for", None)
+    return _REPLICAS in (declared, _kinds.get(model, {}).get(name))
 
 
 def may_be_padded_apart(strategy: Any, specs: Any) -> bool:
@@ -69,7 +76,7 @@ class Step:
     def __init__(self, strategy: Any, model: Any, name: str, fn: Any, runs_python: bool) -> None:
         self._strategy, self._model, self._name = strategy, model, name
         self._is_declared = getattr(settings_of(strategy), "step_written_for", None) is not None
-        self._runs_python = runs_python
+        self._fn, self._runs_python = fn, runs_python
         self.function = partition.Partitioned(
             strategy,
             fn,
@@ -86,12 +93,13 @@ class Step:
         if not is_partitioned(self._strategy, self._model, self._name):
             return on_replicas()
         guess = failure = None
+        kind = _ONE_SHARE
         try:
             with self._undone_if_eager():
                 results = self._run(data)
         except _WrittenForReplicas as found:
             func_graphs.abandon_trace(found)
-            guess = found.guess
+            guess, kind = found.guess, found.kind
         except partition.CannotPartition as error:
             if self._is_declared:
                 raise
@@ -105,7 +113,9 @@ class Step:
         else:
             _kinds.setdefault(self._model, {})[self._name] = _ONE_DEVICE
             return then(results) if then else results
-        _kinds.setdefault(self._model, {})[self._name] = _REPLICAS
+        _kinds.setdefault(self._model, {})[self._name] = (
+            _REPLICAS if kind == _REPLICAS or self._scales_on_a_share(data) else _ONE_SHARE
+        )
         try:
             results = on_replicas()
         except _SHAPE_ERRORS:
@@ -148,21 +158,34 @@ class Step:
             and rows[0]
             and guesses.is_built_for_one_replica(self._model, rows[0] * replicas, replicas)
         ):
-            raise _WrittenForReplicas
+            raise _WrittenForReplicas(kind=_ONE_SHARE)
         if not tf.executing_eagerly():
             specs = [tf.type_spec_from_value(x) for x in shares]
             if may_be_padded_apart(self._strategy, specs):
-                raise _WrittenForReplicas("its shares may be padded to different lengths")
+                raise _WrittenForReplicas(
+                    "its shares may be padded to different lengths", _ONE_SHARE
+                )
+
+    def _scales_on_a_share(self, data: Any) -> bool:
+        """Traces a step that cannot take the whole batch on one share, to see if it scales."""
+        is_eager = self._model.run_eagerly or (self._runs_python and tf.executing_eagerly())
+        if is_eager or not guesses.has_code_that_may_scale(self._model, self._name):
+            return False
+        try:
+            self._inspect(guesses.graph_for_a_share(self._strategy, self._fn, data, _end_trace))
+        except _WrittenForReplicas as found:
+            func_graphs.abandon_trace(found)
+            return True
+        except _SHAPE_ERRORS as error:  # The step's run on the replicas will report it.
+            func_graphs.abandon_trace(error)
+        return False
 
     def _inspect(self, graph: Any) -> None:
         replicas = distribute.replica_count(self._strategy)
         arguments = len(graph.inputs) - len(graph.captures)
         op = None if self._has_run else guesses.scaling_by_replicas(graph, arguments, replicas)
         if op is not None:
-            constant = next(
-                x for x in op.inputs if x.op.type == "Const" and "gradient_tape/" not in x.name
-            )
-            line = source_lines.users_line(constant.op)
+            line = source_lines.users_line(op)
             raise _WrittenForReplicas(f"it divides its loss by {replicas} ({line})")
 
     @contextlib.contextmanager
