@@ -201,11 +201,6 @@ def pools_no_rows() -> bool:
     return True
 
 
-def compiled_loss(model: Any) -> Any:
-    """The object that applies the losses given to `compile`, or None."""
-    return model._compile_loss
-
-
 def losses_given(model: Any) -> list[Any]:
     """The names, functions and Loss objects that `compile` was given."""
     return keras.tree.flatten(model._compile_loss._user_loss) if model._compile_loss else []
@@ -219,11 +214,6 @@ def loss_tracker(model: Any) -> Any:
 def inner_metrics(metric: Any) -> list[Any]:
     """The metrics that a metric holds."""
     return [*metric._metrics, *getattr(metric, "metrics", ())]
-
-
-def own_variables(metric: Any) -> list[Any]:
-    """A metric's variables, without those of the metrics that it holds."""
-    return metric._variables
 
 
 def function_options(loss: Any) -> dict[str, Any]:
@@ -244,8 +234,3 @@ def set_global_seed_generator(generator: Any) -> None:
 def metric_function(metric: Any) -> Any:
     """The function whose values a MeanMetricWrapper averages."""
     return metric._fn
-
-
-def compiled_metrics(model: Any) -> Any:
-    """The object that updates the metrics given to `compile`, or None."""
-    return model._compile_metrics

@@ -153,8 +153,7 @@ class Step:
         states = [variable for metric in counted for variable in metric.variables]
         before = [tf.identity(x) for x in states]
         with shares.running(share), keras_training.watching_calls(self._watch):
-            fn = self._fn if tf.executing_eagerly() else autograph.converted(self._fn)
-            results = fn(*args, **kwargs)
+            results = shares.converted(self._fn)(*args, **kwargs)
             _undo_second_division(share)
             moments = ()
             if self.model is None or shares.on_several_workers():

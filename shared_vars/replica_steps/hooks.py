@@ -45,6 +45,8 @@ def adopt_layer(layer: Any) -> None:
         wrap_method(layer, "call", _pool_with_a_spare_row)
     if isinstance(layer, keras.Model):
         adopt_model(layer)
+        for metric in layer.metrics:  # Those that Keras builds late make their variables unseen.
+            _adopt_metric(metric)
 
 
 def adopt_model(model: Any) -> None:
@@ -71,6 +73,8 @@ def adopt_loss(loss: Any) -> None:
 
 
 def _adopt_metric(metric: Any) -> None:
+    for inner in keras_training.inner_metrics(metric):
+        _adopt_metric(inner)
     wrap_method(metric, "result", metrics.note_result)
     update = type(metric).update_state
     if update in (keras.metrics.Mean.update_state, keras.metrics.Sum.update_state):

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, keras_owners, keras_training
+from shared_vars._tf import keras_owners, keras_training
 from shared_vars.replica_steps import all_rows, penalties, shares
 from shared_vars.replica_steps.shares import Share
 
@@ -23,12 +23,12 @@ def compute_loss(model: Any, former: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `compute_loss`."""
     share = shares.current()
     if share is None:
-        return autograph.converted(former)(*args, **kwargs)
+        return shares.converted(former)(*args, **kwargs)
     with share.showing_parts():
         if share.step.is_for_one_device and _has_own_reduction(model, former):
             part = _part_of_own_loss(share, model, former, args, kwargs)
         else:
-            part = autograph.converted(former)(*args, **kwargs)
+            part = shares.converted(former)(*args, **kwargs)
     return share.shown(part) if tf.is_tensor(part) else part
 
 
@@ -54,13 +54,13 @@ def _part_of_own_loss(share: Share, model: Any, compute: Any, args: Any, kwargs:
 
     def on_one_device(arguments: Any) -> list[Any]:
         with penalties.replaced(added):
-            return [autograph.converted(compute)(*arguments[0], **arguments[1])]
+            return [shares.converted(compute)(*arguments[0], **arguments[1])]
 
     name = f"The loss of the model {model.name!r}"
     try:
         (loss,) = all_rows.call(share, name, on_one_device, (args, kwargs), changes_state=True)
     except all_rows.AsksAboutReplicas:
-        return autograph.converted(compute)(*args, **kwargs)
+        return shares.converted(compute)(*args, **kwargs)
     return loss.value if loss.has_rows else loss.value / shares.replicas()
 
 
@@ -74,7 +74,7 @@ def is_by_row(fn: Any, options: dict[str, Any]) -> bool:
 
 def weighted_values(loss: Any, former: Any, y_true: Any, y_pred: Any) -> Any:
     """Wraps `Loss.call`, whose values Keras goes on to weigh, mask and reduce."""
-    share, own_call = shares.current(), autograph.converted(former)
+    share, own_call = shares.current(), shares.converted(former)
     if share is None or not _is_corrected(share, loss):
         return own_call(y_true, y_pred)
     given_true, given_pred, weights = share.calls[-1].args

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, keras_owners, keras_training
+from shared_vars._tf import keras_owners, keras_training
 from shared_vars.replica_steps import all_rows, losses, shares
 from shared_vars.replica_steps.shares import Share
 
@@ -65,7 +65,7 @@ def _log_output(share: Share, update: Any, scaled: Any, rows: Any) -> Any:
 
 def update_over_all_rows(metric: Any, former: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `update_state` of a metric whose code may span rows, or keep more than sums."""
-    share, update = shares.current(), autograph.converted(former)
+    share, update = shares.current(), shares.converted(former)
     if share is None or share.step.repeated or shares.in_control_flow():
         return update(*args, **kwargs)
 
@@ -111,7 +111,7 @@ def _needs_all_rows(share: Share, metric: Any, arguments: Any) -> bool:
 
     def values(pair: Any) -> list[Any]:
         pair = keras.tree.map_structure(lambda x: keras.ops.cast(x, metric.dtype), pair)
-        return [tf.convert_to_tensor(autograph.converted(fn)(*pair, **options))]
+        return [tf.convert_to_tensor(shares.converted(fn)(*pair, **options))]
 
     return len(arguments[0]) < 2 or not all_rows.works_row_by_row(share, values, arguments[0][:2])
 
@@ -119,7 +119,7 @@ def _needs_all_rows(share: Share, metric: Any, arguments: Any) -> bool:
 def note_result(metric: Any, former: Any) -> Any:
     """Wraps `result`, to know a replica's own result when the step returns it."""
     share = shares.current()
-    result = former() if share is None else autograph.converted(former)()
+    result = shares.converted(former)()
     if share is not None:
         for position, leaf in enumerate(tf.nest.flatten(result)):
             share.results[id(leaf)] = (leaf, metric, position)
@@ -154,6 +154,6 @@ def with_results(gaps: dict[int, Any], logs: Any) -> Any:
     leaves, results = tf.nest.flatten(logs), {}
     for index, (metric, position) in gaps.items():
         if id(metric) not in results:
-            results[id(metric)] = tf.nest.flatten(autograph.converted(metric.result)())
+            results[id(metric)] = tf.nest.flatten(shares.converted(metric.result)())
         leaves[index] = results[id(metric)][position]
     return tf.nest.pack_sequence_as(logs, leaves)

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from shared_vars import source_lines
-from shared_vars._tf import autograph, graph_ops
+from shared_vars._tf import graph_ops
 from shared_vars.keras_steps import guesses
 from shared_vars.replica_steps import shares
 from shared_vars.replica_steps.shares import Share
@@ -32,7 +32,7 @@ def apply_gradients(optimizer: Any, apply: Any, grads: Any, *args: Any, **kwargs
                     "loss from `compute_loss`, a `keras.losses.Loss` or "
                     f"`tf.nn.compute_average_loss`, or {_PARTITION}."
                 )
-    return autograph.converted(apply)(grads, *args, **kwargs)
+    return shares.converted(apply)(grads, *args, **kwargs)
 
 
 def check_state(share: Share, variable: Any, value: Any) -> None:

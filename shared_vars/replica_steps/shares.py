@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, keras_training
+from shared_vars._tf import autograph, distribute, keras_training
 from shared_vars.settings import Settings, settings_of
 
 _thread = threading.local()
@@ -138,6 +138,11 @@ def current() -> Share | None:
     """The share of the replica that is running, if its training is to be corrected."""
     share = getattr(_thread, "share", None)
     return share if share is not None and replica_settings() is not None else None
+
+
+def converted(fn: Any) -> Any:
+    """`fn` as AutoGraph would have run it, had a wrapper of ours not come between."""
+    return fn if tf.executing_eagerly() else autograph.converted(fn)
 
 
 def replicas() -> int:

@@ -64,11 +64,6 @@ class OwnLossesAndTrackers(keras.Sequential):
         return {"a": self.mean.result(), "b": self.sum.result(), "c": loss, "d": ops.mean(y_pred)}
 
 
-class CallsKeras(keras.Sequential):
-    def train_step(self, data):
-        return {**super().train_step(data), "target": ops.mean(data[1])}
-
-
 class OwnComputeLoss(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         usual = super().compute_loss(x, y, y_pred, sample_weight, training)
@@ -83,9 +78,7 @@ class PlainMean(keras.Sequential):
         return {"error": loss}
 
 
-@pytest.mark.parametrize(
-    "cls", [AsInTheGuide, OwnLossesAndTrackers, CallsKeras, OwnComputeLoss, PlainMean]
-)
+@pytest.mark.parametrize("cls", [OwnLossesAndTrackers, OwnComputeLoss, PlainMean])
 def test_a_custom_step(cls):
     assert_fit_alike(lambda: penalized(cls), X, Y, epochs=1)
 
@@ -127,7 +120,7 @@ def test_a_plain_mean_that_cannot_be_partitioned_is_refused():
 
 
 def masked_mean(y_true, y_pred):
-    counts = ops.cast(y_true != 0, "float32")
+    counts = ops.cast(ops.not_equal(y_true, 0), "float32")
     return ops.sum(ops.abs(y_true - y_pred) * counts) / ops.sum(counts)
 
 

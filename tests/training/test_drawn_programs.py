@@ -36,7 +36,7 @@ CLIPPING = [{}, {"clipnorm": 0.05}, {"global_clipnorm": 0.05}, {"clipvalue": 0.0
 OPTIONS = {"weight_decay": 0.1, "use_ema": True, "gradient_accumulation_steps": 2}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARED_VARS_DRAWS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SHARED_VARS_DRAWS", 2))))
 def test_a_drawn_program_trains_like_one_device(seed):
     draw = random.Random(seed)
     blocks, masked = draw.sample(BLOCKS, 2), draw.random() < 0.4

@@ -154,12 +154,11 @@ def test_batch_normalization_under_a_cond_keeps_its_copies_equal():
     assert shared_vars.check_replicas(many)
 
 
-def test_spectral_normalization():
-    assert_fit_alike(lambda: compiled(dense(layers.SpectralNormalization(layers.Dense(3)))), X, Y)
+def test_state_that_layers_assign():
+    def make():
+        return compiled(dense(Running("none"), layers.SpectralNormalization(layers.Dense(3))))
 
-
-def test_state_that_a_layer_assigns_from_its_rows():
-    assert_fit_alike(lambda: compiled(dense(Running("none"))), X, Y, epochs=1)
+    assert_fit_alike(make, X, Y, epochs=1)
 
 
 def test_each_replica_keeps_the_states_of_a_layer_that_is_built_for_its_rows():
@@ -205,4 +204,4 @@ def test_masked_pooling_with_an_empty_share_of_unknown_size():
         )
 
     tokens = np.array([[1, 2, 0], [3, 0, 0], [4, 5, 6]] * 2 + [[7, 8, 0]], "int32")
-    assert_fit_alike(make, tokens, rows(7, 1))
+    assert_fit_alike(make, tokens, rows(7, 1), strategy=mirrored(3, step_written_for="replicas"))

@@ -111,6 +111,13 @@ def test_losses_that_span_rows(options):
     assert_loops_alike(lambda: compiled(dense(outputs=2), own), loss_of, **options)
 
 
+def test_a_shared_trace_has_the_same_corrections():
+    alone, many = twins(lambda: compiled(dense(outputs=2), contrastive), mirrored(trace_once=True))
+    np.testing.assert_allclose(*(run_loop(x, from_model) for x in (many, alone)), **CLOSE)
+    assert_same_weights(many, alone)
+    assert many.distribute_strategy.tracing_report().runs[-1].shared
+
+
 def test_a_loss_that_spans_rows_trains_the_weights_that_it_uses_itself():
     def make():
         model = dense(outputs=2)
@@ -222,11 +229,8 @@ def squares(y, y_pred):
 
 def test_a_loop_that_scales_itself_is_not_scaled_twice():
     def loss_of(model, y, y_pred):
-        kept = len(model.distribute_strategy.extended.worker_devices) if many(model) else 1
+        kept = 3 if isinstance(model.distribute_strategy, shared_vars.MirroredStrategy) else 1
         return tf.reduce_mean(squares(y, y_pred)) / kept + DICE(y, ops.sigmoid(y_pred)) / kept
-
-    def many(model):
-        return isinstance(model.distribute_strategy, shared_vars.MirroredStrategy)
 
     def asking(model, y, y_pred):
         per_row = losses.Huber(reduction=None)(y, y_pred)
@@ -235,6 +239,11 @@ def test_a_loop_that_scales_itself_is_not_scaled_twice():
 
     assert_loops_alike(plain, loss_of, even=True)
     assert_loops_alike(plain, asking, even=True)
+
+
+def test_an_eager_loop_that_would_scale_a_loss_twice_is_refused():
+    with pytest.raises(ValueError, match="has done so already"):
+        run_loop(twins(plain)[1], lambda _, y, y_pred: DICE(y, y_pred) / count(), traced=False)
 
 
 def test_a_plain_mean_is_refused_unless_its_gradient_is_scaled():

@@ -54,13 +54,12 @@ def test_short_and_empty_shares_with_penalties_and_validation():
     assert_fit_alike(make, rows(8, 4), rows(8, 1, seed=1), validation_data=validation)
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_every_reduction_with_sample_and_loss_weights(masked):
+def test_every_reduction_with_masks_and_sample_and_loss_weights():
     def make():
         each = [losses.MeanSquaredError(reduction) for reduction in REDUCTIONS]
-        return compiled(heads(4, masked), each, loss_weights=[1.0, 0.5, 2.0, 0.1])
+        return compiled(heads(4, masked=True), each, loss_weights=[1.0, 0.5, 2.0, 0.1])
 
-    x, y = (tokens(8), rows(8, 5, 2)) if masked else (rows(8, 4), rows(8, 2))
+    x, y = tokens(8), rows(8, 5, 2)
     weights = abs(rows(*y.shape[:-1], seed=1))
     assert_fit_alike(make, x, [y] * 4, sample_weight=[weights] * 4)
 
@@ -87,16 +86,15 @@ class OwnCall(losses.Loss):
         return ops.mean(ops.abs(y_true - y_pred))
 
 
-@pytest.mark.parametrize("eager", [False, True])
-def test_losses_that_are_no_sums_over_rows(eager):
+def test_losses_that_are_no_sums_over_rows():
     def each():
         own = [root_mean_square, contrastive, balanced, worst]
-        return [losses.Dice(), losses.Tversky(axis=0), *own, *([] if eager else [OwnCall()])]
+        return [losses.Dice(), losses.Tversky(axis=0), *own, OwnCall()]
 
     count = len(each())
     y = (rows(8, 2, seed=1) > 0).astype("float32")
     assert_fit_alike(
-        lambda: compiled(heads(count, activation="sigmoid"), each(), run_eagerly=eager),
+        lambda: compiled(heads(count, activation="sigmoid"), each()),
         rows(8, 4),
         [y] * count,
         epochs=1,

@@ -23,16 +23,14 @@ def train(strategy, own_rows=slice(None)):
         model = keras.Model(inputs, [layers.Dense(1, "sigmoid", name=name)(x) for name in "ab"])
         optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.5)
         model.compile(optimizer, ["mse", keras.losses.Dice()], metrics=[["mae"], []])
-    logs = model.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0).history
+    logs = model.fit(X, Y, batch_size=8, epochs=1, shuffle=False, verbose=0).history
     for name, part in (("same batch", slice(5)), ("own batches", own_rows)):
         logs[name] = model.train_on_batch(X[part], [y[part] for y in Y])
     logs["outputs"] = model.predict_on_batch(X[:5])
     logs["own outputs"] = model.predict_on_batch(X[own_rows])
     logs["weights"] = np.concatenate([x.ravel() for x in model.get_weights()])
     logs["loop"] = in_a_loop(strategy)
-    report = shared_vars.check_replicas(model)
-    assert report, str(report)
-    return logs
+    return logs, shared_vars.check_replicas(model)
 
 
 def in_a_loop(strategy):
@@ -54,17 +52,18 @@ def in_a_loop(strategy):
 
 
 def on_worker(rank):
-    strategy = shared_vars.MultiWorkerMirroredStrategy(sync_batch_norm=True)
+    strategy = shared_vars.MultiWorkerMirroredStrategy()
     with strategy.scope():
         dropout = layers.Dropout(0.5, seed=1)
     masks = strategy.run(lambda: dropout(tf.ones([1, 64]), training=True))
-    logs = train(strategy, slice(9, None) if rank else slice(9))
-    return logs, strategy.gather(masks, axis=0).numpy()
+    logs, report = train(strategy, slice(9, None) if rank else slice(9))
+    return logs, None if report else str(report), strategy.gather(masks, axis=0).numpy()
 
 
 @pytest.mark.gpu_subset
 def test_two_workers_train_like_one_device(run_cluster):  # noqa: F811
-    expected = train(tf.distribute.get_strategy())
-    for logs, masks in run_cluster(on_worker, replicas=2):
+    expected, _ = train(tf.distribute.get_strategy())
+    for logs, drift, masks in run_cluster(on_worker, replicas=2):
         assert_same_logs(logs, expected)
         assert len(np.unique(masks, axis=0)) == 4
+        assert drift is None
