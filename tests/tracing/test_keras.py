@@ -1,4 +1,4 @@
-"""Keras's steps and objects under `trace_once=True`."""
+"""Keras's objects, and its steps that run on each replica, under `trace_once=True`."""
 
 import keras
 import numpy as np
@@ -52,7 +52,7 @@ def trained(
     trace_once, layer=Scaled, cls=keras.Sequential, loss="mse", everything=False, **options
 ):
     keras.utils.set_random_seed(0)
-    strategy = mirrored(REPLICAS, trace_once=trace_once, **options)
+    strategy = mirrored(REPLICAS, trace_once=trace_once, step_written_for="replicas", **options)
     with strategy.scope():
         model = cls([keras.Input((4,)), keras.layers.Dense(3), layer(), keras.layers.Dense(1)])
         model.compile(keras.optimizers.SGD(0.01, momentum=0.5), loss)
@@ -92,19 +92,16 @@ def test_a_step_that_reads_weights_after_updating_them():
 
 
 @needs_xla
-@pytest.mark.filterwarnings("ignore:`jit_compile=True` is not supported")
 def test_jit_compile_compiles_each_replicas_gradients():
     def fit(jit_compile):
         keras.utils.set_random_seed(0)
-        strategy = mirrored(2, trace_once=True)
+        strategy = mirrored(2, trace_once=True, step_written_for="replicas")
         with strategy.scope():
             layers = keras.layers
             model = keras.Sequential(
                 [keras.Input((2,)), layers.Embedding(9, 2), layers.Flatten(), layers.Dense(1)]
             )
             model.compile("adam", "mse", jit_compile=jit_compile)
-        if model.jit_compile:
-            pytest.skip("this Keras compiles the whole step, which no strategy can run")
         # The last batch leaves one replica without rows.
         model.fit(np.arange(10).reshape(5, 2) % 9, Y[:5], batch_size=4, shuffle=False, verbose=0)
         tf.random.set_seed(None)
@@ -113,6 +110,14 @@ def test_jit_compile_compiles_each_replicas_gradients():
     (plain, _), (compiled, report) = fit("auto"), fit(True)
     np.testing.assert_allclose(compiled, plain, atol=1e-6)
     assert report.runs[0].compiled
+
+
+def test_a_step_that_xla_cannot_compile_says_so():
+    with mirrored(step_written_for="replicas").scope():
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=True)
+    with pytest.warns(UserWarning, match="proceeds without XLA"):
+        model.train_on_batch(X, Y)
 
 
 @pytest.mark.parametrize("built, pack", [(False, True), (True, False)])
