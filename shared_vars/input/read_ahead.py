@@ -104,7 +104,7 @@ class _Source:
         return [value() for value in self._values]
 
     def next_line(self) -> Sequence[int] | None:
-        return self._following and self._following.line()
+        return None if self._following is None else self._following.line()
 
     def deliver(self, lines: Any) -> None:
         if self._following is not None:

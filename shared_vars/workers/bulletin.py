@@ -81,8 +81,9 @@ def bulletin_of(strategy: Any) -> Bulletin:
 def source_of(values: Sequence[Any]) -> Source | None:
     """The source of a call's distributed values, if they are exactly one batch of an iterator."""
     source = getattr(values[0], "shared_vars_source", None) if values else None
-    is_same = source is not None and len(source.values) == len(values)
-    return source if is_same and all(map(operator.is_, source.values, values)) else None
+    if source is None or len(source.values) != len(values):
+        return None
+    return source if all(map(operator.is_, source.values, values)) else None
 
 
 def require_same_step(digests: Any) -> None:
