@@ -10,8 +10,7 @@ import atexit
 import functools
 import itertools
 import logging
-import sys
-import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +22,7 @@ from shared_vars.input import empty_shares
 from shared_vars.workers.relay import Relay
 from shared_vars.workers.roster import Roster
 
+_SECONDS_TO_END = 1.0  # Longer than a call of `Relay.poll` that is waiting for another worker.
 _logger = logging.getLogger("shared_vars")
 _datasets = itertools.count()
 _unconverted = tf.autograph.experimental.do_not_convert
@@ -76,7 +76,9 @@ def read_evenly(distributed: Any, batches: Any, roster: Roster) -> None:
     """
     shares = dataset_graphs.split_for_replicas(batches, distributed)
     shares = empty_shares.mended(shares.shard(len(roster.tasks), roster.rank))
-    distributed_input.pipelines(distributed)[0] = shares.prefetch(1)
+    shares = shares.prefetch(1)
+    distributed_input.let_none_be_empty(shares.element_spec)
+    distributed_input.pipelines(distributed)[0] = shares
 
 
 class _Passes:
@@ -85,27 +87,31 @@ class _Passes:
     def __init__(self, roster: Roster) -> None:
         self._roster, self._name = roster, next(_datasets)
         self._relays: dict[int, Relay] = {}
-        self._exiting = _exiting()
+        self._open = _open_relays()
 
     def open(self, number: Any) -> Iterator[Any]:
         """TensorFlow closes this generator when it destroys the iterator."""
-        self._relays[int(number)] = Relay(self._roster, f"{self._name}/{number}")
+        relay = self._relays[int(number)] = Relay(self._roster, f"{self._name}/{number}")
+        self._open.add(relay)
         try:
             yield number
         finally:
-            relay = self._relays.pop(int(number))
-            if not (self._exiting.is_set() or sys.is_finalizing()):
+            del self._relays[int(number)]
+            if relay in self._open:
+                self._open.discard(relay)
                 relay.close()
 
     def offer(self, number: Any, parts: Any, digest: Any) -> tuple[bool, Any]:
-        self._relays[int(number)].offer(list(parts), digest.tobytes().hex())
+        relay = self._relays[int(number)]
+        if relay in self._open:
+            relay.offer(list(parts), digest.tobytes().hex())
         return self.poll(number)
 
     def poll(self, number: Any) -> tuple[bool, Any]:
         """Whether the batch is settled, and if so its parts."""
-        if self._exiting.is_set():
-            raise tf.errors.CancelledError(None, None, "The process is exiting.")
         relay = self._relays[int(number)]
+        if relay not in self._open:
+            return True, np.array([], object)
         done = relay.poll()
         if done and relay.differed:
             _warn(self._roster.name(self._roster.rank))
@@ -113,11 +119,20 @@ class _Passes:
 
 
 @functools.cache
-def _exiting() -> threading.Event:
-    """Set at exit, after which TensorFlow's threads must stop calling Python."""
-    event = threading.Event()
-    atexit.register(event.set)
-    return event
+def _open_relays() -> set[Relay]:
+    """At exit it is emptied, which ends each pass that is still reading ahead.
+
+    A thread of TensorFlow's that calls Python while Python shuts down makes the process hang.
+    """
+    relays: set[Relay] = set()
+
+    def end_passes() -> None:
+        if relays:
+            relays.clear()
+            time.sleep(_SECONDS_TO_END)
+
+    atexit.register(end_passes)
+    return relays
 
 
 @functools.cache

@@ -42,9 +42,11 @@ def worker(rank):
         model.compile("sgd", "mae", metrics=["mae"])
     x = np.arange(1, 12, dtype="uint8")[:, None]
     batches = tf.data.Dataset.from_tensor_slices(x).batch(6)
+    own_order = ((part,) for part in np.split(np.roll(x, rank), [6]))
+    sources = [(x, 5), (batches,), (own_order,)]
     return {
         "one row": model.evaluate(x[:1], np.zeros(1, "int32"), verbose=0)[1],
-        "predictions": [model.predict(*data, verbose=0) for data in [(x, 5), (batches,)]],
+        "predictions": [model.predict(*data, verbose=0) for data in sources],
         "ours": shares_seen(strategy, rank),
         "stock": shares_seen(tf.distribute.MultiWorkerMirroredStrategy(), rank),
     }

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import itertools
 import logging.handlers
 import os
@@ -110,6 +111,7 @@ def chiefs_batches(strategy, rank, folder):
     distribute, found = strategy.experimental_distribute_dataset, {}
     spec = {"wide": tf.TensorSpec([2, None]), "ragged": tf.RaggedTensorSpec([2, None], tf.string)}
     mixed = Dataset.from_generator(lambda: own_batches(rank), output_signature=spec)
+    mixed = mixed.map(lambda batch: {**batch, "nothing": None})
     found["mixed"] = [
         (np.unique(share["wide"]).tolist(), share["wide"].shape[1], share["ragged"].to_list())
         for share in shares(distribute(mixed))
@@ -130,6 +132,7 @@ def chiefs_batches(strategy, rank, folder):
         endless = counting(100 * rank, 10**6)
         found["dropped"] = [numbers(itertools.islice(endless, n)) for n in (1, 3, 2)]
         while len(closed) < 5:
+            gc.collect()
             time.sleep(0.01)
     posted = [call.args[0] for call in post.call_args_list]
     keys = set().union(*peers_of(strategy).exchange("closed", posted, "closing"))
