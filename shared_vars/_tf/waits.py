@@ -7,6 +7,7 @@ finds them all, and costs a step nothing.
 from __future__ import annotations
 
 import sys
+import threading
 import traceback
 from types import FrameType
 
@@ -23,7 +24,8 @@ def calls_in_progress() -> list[FrameType]:
     A call keeps its frame for as long as it lasts. There are none while this process is reading
     input or running a `py_function`, because then it is the one that the others wait for.
     """
-    frames = list(sys._current_frames().values())
+    # With this thread's own frame the list would be a cycle, and keep all the others alive.
+    frames = [x for thread, x in sys._current_frames().items() if thread != threading.get_ident()]
     return [] if any(map(_does_own_work, frames)) else list(filter(_is_in_runtime, frames))
 
 

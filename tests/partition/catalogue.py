@@ -177,7 +177,9 @@ CATALOGUE = {
         gathers=True,
         predicts=False,
     ),
-    "ragged_and_sparse": Entry(lambda **x: _compiled(Bags(), **x), (_bags,), predicts=False),
+    "ragged_and_sparse": Entry(
+        lambda **x: _compiled(Bags(), **x), (_bags,), gathers=True, predicts=False
+    ),
 }
 
 
