@@ -95,13 +95,11 @@ def step_of(fn: Any) -> tuple[Any, str] | None:
     inner = func_graphs.uncompiled(fn)
     if not (inspect.isfunction(inner) and inner.__module__ == _LEGACY_TRAINER):
         return None
-    for name in ("train", "test", "predict"):
-        if (
-            inner.__qualname__
-            == f"Model.make_{name}_function.<locals>.step_function.<locals>.run_step"
-        ):
-            return inspect.getclosurevars(inner).nonlocals["model"], f"{name}_step"
-    return None
+    # AutoGraph may have rewritten the function around this one, and so its qualified name.
+    names = [x for x in inner.__code__.co_names if x in ("train_step", "test_step", "predict_step")]
+    if inner.__name__ != "run_step" or "model" not in inner.__code__.co_freevars or not names:
+        return None
+    return inspect.getclosurevars(inner).nonlocals["model"], names[0]
 
 
 def is_running_step() -> bool:
