@@ -195,6 +195,8 @@ ops("Slice", "aBc", const([0, 1, 0]), lambda n: [n["a"], -1, -1])
 ops("Slice", "A3", const([0, 1]), const([1, 2]))
 through("StridedSlice StridedSliceGrad", with_gradient(lambda x: x[:, None, ::-1, ..., 0]), "aBcD")
 through("StridedSlice", lambda x: x[0 : tf.shape(x)[0], :1, ::2], "aBC")
+through("StridedSlice", lambda x: (x[0], x[:1, None]), "ab")
+through("StridedSlice", lambda x: (x[-1], x[0:], x[None, :1], x[:1:2], x[1:1]), "A2")
 
 # Reductions.
 ops("Sum Mean Max Min Prod", "abc", const([0, -1]))

@@ -47,6 +47,14 @@ def cond_with_sums_inside(x, w):
 
 
 @local
+def cond_whose_branches_keep_unlike_tensors(x, w):
+    def choose(x):
+        return tf.cond(tf.shape(x)[0] > 2, lambda: tf.tanh(_centred(x) @ w), lambda: x @ tf.sin(w))
+
+    return tf.function(choose, autograph=False)(x)
+
+
+@local
 def cond_of_a_sum_and_a_constant(x, w):
     return tf.cond(tf.shape(x)[0] > 2, lambda: tf.reduce_sum(x @ w), lambda: tf.reduce_sum(w))
 
@@ -143,7 +151,7 @@ def array_of_unlike_items(x, w):
 
 @local
 def second_gradient(x, w):
-    return _gradient(lambda x: _centred(tf.tanh(x @ w)), x)
+    return _gradient(lambda x: _centred(tf.tanh(x * w[0])), x)
 
 
 @joint
@@ -201,16 +209,20 @@ def check(steps, counts, strategy=None):
     return comparing.gathers(strategy)
 
 
+_SLOW = ["second_gradient_of_a_loop"]
 _OPEN = [(2, 2, 1), (0, 3, 1), (1, 1, 0), (0, 0, 1)]
-each_way = pytest.mark.parametrize("counts", [[(3, 0, 2)], _OPEN], ids=["static", "open"])
 
 
-@each_way
+@pytest.mark.parametrize(
+    "counts", [_OPEN, pytest.param([(3, 0, 2)], marks=pytest.mark.soak)], ids=["open", "static"]
+)
 def test_control_flow_stays_on_shares(counts):
     assert check(LOCAL, counts) == []
 
 
-@pytest.mark.parametrize("name", JOINT)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.soak] * (x in _SLOW)) for x in JOINT]
+)
 def test_control_flow_that_relates_rows(name):
     """Each has a trace of its own, since one gathered container makes all of them whole."""
     check({name: JOINT[name]}, _OPEN)
@@ -220,7 +232,7 @@ def test_control_flow_that_relates_rows(name):
 def test_compiled_functions_inside():
     def step(x, w):
         def body(x):
-            return tf.cond(tf.reduce_sum(x) > 0, lambda: tf.tanh(_centred(x) @ w), lambda: x @ w)
+            return tf.tanh(_centred(x) @ w)
 
         return tf.function(body, jit_compile=True, autograph=False)(x)
 

@@ -77,7 +77,7 @@ class _Inputs:
         if shape.count(None) == 2:
             first = shape.index(None)
             last = shape.index(None, first + 1)
-            down, across = (shape[:x] + (1,) + shape[x + 1 :] for x in (last, first))
+            down, across = ((*shape[:x], 1, *shape[x + 1 :]) for x in (last, first))
             return self._tensor(down, at, form) * self._tensor(across, at + 1, form)
         rest = [x for x in shape if x is not None]
         columns = slice(at * 5, at * 5 + math.prod(rest) * (self._each if None in shape else 1))

@@ -10,7 +10,7 @@ from typing import ClassVar, Union
 class Kind(enum.Enum):
     WHOLE = "every replica has all of it"
     PARTIAL = "the replicas' tensors add up to it"
-    OPAQUE = "each replica has a kernel's private notes on its own rows"
+    OPAQUE = "each replica has notes on its own rows, which only a gradient can read"
 
 
 @dataclasses.dataclass(frozen=True)

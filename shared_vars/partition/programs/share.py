@@ -63,6 +63,11 @@ class Share:
         blank = tf.zeros_like(tensor) if neutral is None else tf.fill(tf.shape(tensor), neutral)
         return tf.raw_ops.Select(condition=self.rows > 0, x=tensor, y=blank)
 
+    def on_first_row(self, tensor: Any) -> Any:
+        """`tensor` on the replica that answers for the batch's first row, and zeros elsewhere."""
+        is_first = tf.equal(self.start, 0) & (self.rows > 0)
+        return tf.raw_ops.Select(condition=is_first, x=tensor, y=tf.zeros_like(tensor))
+
     def on_first(self, tensor: Any) -> Any:
         """`tensor` on the first replica, and zeros on the others."""
         return tf.raw_ops.Select(

@@ -49,6 +49,8 @@ class Value:
         origin: The `Node` that made it.
         output_index: Which of that node's outputs it is.
         with_axes_kept: For a sum whose rank is not known, the same elements with a known one.
+        by_branch: For a container that a cond returns, the value that chose the branch, and the
+            container's layout and facts in each branch.
         copies: For a resource, how the replicas' copies relate. See `rules.state`.
     """
 
@@ -63,6 +65,7 @@ class Value:
         self.origin: Any = None
         self.output_index = 0
         self.with_axes_kept: Value | None = None
+        self.by_branch: tuple[Value, list[tuple[Layout, Facts]]] | None = None
         self.copies: Any = None
         self._constants: dict[Any, Any] = {}
         if tensor is not None:
@@ -159,7 +162,12 @@ class Value:
         facts = Facts((*dims[:axis], *lengths, *dims[axis + 1 :]))
         stacked = tf.stack(tf.split(tensor, blocks.count, axis), axis)
         converted = Value(self.program, self.dtype, facts, old, stacked).get(new, need)
-        return tf.concat(tf.unstack(converted, blocks.count, axis), axis)
+        parts = tf.unstack(converted, blocks.count, axis)
+        joined = tf.concat(parts, axis)
+        if new is WHOLE:  # Then the rows are sent to one device only, unless the others need them.
+            self.program.run_once(parts[0].op)
+            self.program.run_once(joined.op)
+        return joined
 
     def _own_rows(self, whole: Any, axis: int) -> Any:
         share = self.program.share

@@ -15,7 +15,7 @@ import tensorflow as tf
 from shared_vars._tf.protos import AttrValue
 from shared_vars.partition.programs import facts as known
 from shared_vars.partition.programs.facts import NO_ITEM, ZERO_ITEM, Facts
-from shared_vars.partition.programs.layouts import WHOLE, CannotConvert, Layout, Split
+from shared_vars.partition.programs.layouts import OPAQUE, WHOLE, CannotConvert, Layout, Split
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules.signatures import rule
@@ -60,6 +60,8 @@ def container_op(node: Node) -> list[Value] | None:
     outputs = _OUTPUTS.get(node.op.type, (_LIST,))
     if (len(roles), len(outputs)) != (len(node.inputs), len(node.op.outputs)):
         return None  # An optional of several tensors.
+    if node.op.type == "ZerosLike" and node.inputs[0].layout is OPAQUE:
+        return node.run_whole_on_demand()  # A call's gradient is given these, and seldom uses them.
     item = _item_facts(node, roles)
     facts = [_output_facts(role, item) for role in outputs]
     axis = _split_axis(node, roles) if node.program.options.split_containers else None

@@ -16,7 +16,14 @@ from shared_vars._tf import graph_pieces
 from shared_vars.partition.programs import facts as known
 from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import OPAQUE, PARTIAL, WHOLE, Layout, Split
+from shared_vars.partition.programs.layouts import (
+    OPAQUE,
+    PARTIAL,
+    WHOLE,
+    CannotConvert,
+    Layout,
+    Split,
+)
 from shared_vars.partition.programs.lowering import Schedule
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.program import Joint, Program
@@ -68,10 +75,11 @@ def _cond(node: Node) -> list[Any]:
     is_case = "Case" in node.op.type
     names = node.attr("branches") if is_case else map(node.attr, ("then_branch", "else_branch"))
     programs, results = [], []
-    for name in names:
+    for number, name in enumerate(names):
         programs.append(Program(node.program.options, node.program))
         body = node.body(name)
-        results.append(node.walk(programs[-1], body, node.inputs[1:], node.wanted))
+        arguments = [_in_branch(x, node.inputs[0], number) for x in node.inputs[1:]]
+        results.append(node.walk(programs[-1], body, arguments, node.wanted))
 
     def build(mesh: Any, schedules: list[Schedule], given: Parts, captured: list[Parts]) -> Parts:
         def branch(at: int) -> Callable[[], Any]:
@@ -82,6 +90,14 @@ def _cond(node: Node) -> list[Any]:
         return chosen[1]
 
     return _choice(node, programs, results, [node.whole(0)], build)
+
+
+def _in_branch(value: Value, chooser: Value, number: int) -> Value:
+    """A cond's gradient takes the same branch as the cond, and so finds what that branch kept."""
+    if value.by_branch is None or value.by_branch[0] is not chooser:
+        return value
+    layout, facts = value.by_branch[1][number]
+    return Value(value.program, value.dtype, facts, layout, value.forms[value.layout])
 
 
 def _choice(
@@ -96,15 +112,29 @@ def _choice(
             outputs[at] = values[0]
             continue
         layout, facts = _common_layout(values), values[0].facts
-        for program, value in zip(programs, values):
+        layouts, is_container = [layout] * len(values), values[0].dtype == tf.variant
+        if is_container and not all(_converts(x, layout, node.need) for x in values):
+            layout, layouts = OPAQUE, [x.layout for x in values]
+        for program, value, own in zip(programs, values, layouts):
             with program.building():
-                program.outputs.append(program.own(value.get(layout, node.need)))
+                program.outputs.append(program.own(value.get(own, node.need)))
             facts = known.either(facts, value.facts)
         made.append((at, node.result(at, layout, None, facts)))
+        if is_container and given:
+            made[-1][1].by_branch = node.inputs[0], [*zip(layouts, (x.facts for x in values))]
     _region(node, programs, given, [value for _, value in made], build)
     for at, value in made:
         outputs[at] = value
     return outputs
+
+
+def _converts(container: Value, layout: Layout, need: Need) -> bool:
+    """The branches keep unrelated tensors for the gradient in the same outputs of a cond."""
+    try:
+        container.get(layout, need)
+    except CannotConvert:
+        return False
+    return True
 
 
 def _common_layout(values: list[Value]) -> Layout:

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars.partition.programs import sizes
-from shared_vars.partition.programs.layouts import Split
+from shared_vars.partition.programs.layouts import PARTIAL, Split
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Value
@@ -174,9 +174,25 @@ def _slice(node: Node) -> Signature | list[Value]:
 
 
 @rule("StridedSlice")
-def _strided_slice(node: Node) -> Signature:
+def _strided_slice(node: Node) -> Signature | list[Value]:
+    value = node.inputs[0]
+    if value.layout == Split(0) and value.dtype.is_floating and _takes_first_entry(node):
+        op = node.copy([value.get(value.layout, node.need), *map(node.whole, (1, 2, 3))])
+        node.program.on_rows.add(op)
+        return [node.result(0, PARTIAL, node.program.share.on_first_row(op.outputs[0]))]
     sliced, result = _sliced_labels(node, node.dims(0))
     return Signature([sliced], [result], linear=_FIRST)
+
+
+def _takes_first_entry(node: Node) -> bool:
+    """Whether a slice starts with `[0` or `[:1`, as one in `tf.recompute_grad` does."""
+    begin, end, strides = (node.entries(at)[:1] for at in (1, 2, 3))
+    if strides != [1] or (node.attr("ellipsis_mask") | node.attr("new_axis_mask")) & 1:
+        return False
+    if node.attr("shrink_axis_mask") & 1:
+        return begin == [0]
+    from_start = node.attr("begin_mask") & 1 or begin == [0]
+    return bool(from_start) and end == [1] and not node.attr("end_mask") & 1
 
 
 @rule("StridedSliceGrad")
