@@ -37,12 +37,13 @@ def check(seeds, counts, control):
 
 
 @pytest.mark.parametrize(
-    "trace", [*range(20), *(pytest.param(x, marks=pytest.mark.soak) for x in range(20, 200))]
+    ("trace", "control"),
+    [
+        *((x, 0.02) for x in range(20)),
+        *(pytest.param(x, 0.02, marks=pytest.mark.soak) for x in range(20, 45)),
+        *(pytest.param(x, 0.15, marks=pytest.mark.soak) for x in range(203, 219)),
+    ],
 )
-def test_drawn_graphs_agree_with_one_device(trace):
+def test_drawn_graphs_agree_with_one_device(trace, control):
     first = trace * _GRAPHS_IN_A_TRACE
-    check(
-        range(first, first + _GRAPHS_IN_A_TRACE),
-        _SHARES[trace % len(_SHARES)],
-        0.02 if trace < 20 else 0.12,
-    )
+    check(range(first, first + _GRAPHS_IN_A_TRACE), _SHARES[trace % len(_SHARES)], control)

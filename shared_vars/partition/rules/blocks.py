@@ -1,7 +1,7 @@
 """Ops that put several blocks of the batch's rows along one axis, or take them apart again.
 
 A dilated convolution does so with SpaceToBatchND, and a GAN when it joins real and fake images.
-Each function here returns None if the blocks do not line up with what the replicas hold.
+`joined` and `parted` return None if the blocks do not line up with what the replicas hold.
 """
 
 from __future__ import annotations
@@ -26,8 +26,9 @@ def _space_and_batch(node: Node) -> list[Value]:
     change = sizes.times if node.op.type == "SpaceToBatchND" else sizes.divided
     facts = Facts((change(rows, factor), *[None] * len(rest)))
     layout = value.layout
-    count = change(layout.count, factor) if isinstance(layout, (Split, Blocks)) else None
-    if not isinstance(count, int) or layout != in_blocks(0, layout.count):
+    held = layout.count if isinstance(layout, (Split, Blocks)) and layout.axis == 0 else None
+    count = change(held, factor)
+    if not isinstance(count, int):
         return node.run_whole([facts])
     op = node.copy([value.get(layout, node.need), node.whole(1), node.whole(2)])
     node.program.on_rows.add(op)
