@@ -101,15 +101,14 @@ def _call_in(frame: FrameType) -> Call | None:
     return None
 
 
-def repeat(call: Call, args: Any, kwargs: Any, state: Any, stand_in: Any) -> list[Any]:
+def repeat(call: Call, arguments: Any, state: Any, stand_in: Any) -> list[Any]:
     """Repeats a layer's call with other arguments, and returns what it passes to `add_loss`.
 
     The repeat changes no variable, and no attribute of a layer.
 
     Args:
         call: The call.
-        args: Its positional arguments.
-        kwargs: Its keyword arguments.
+        arguments: Its positional and its keyword arguments.
         state: Variables, each with the value that the layer is to find in it.
         stand_in: Runs each of `call.inner`, given its position and a function that makes it.
     """
@@ -137,7 +136,7 @@ def repeat(call: Call, args: Any, kwargs: Any, state: Any, stand_in: Any) -> lis
         for layer in inner:
             wrap_method(layer, "call", inner_call)
         with _global("current_call_ctx", context), scope:
-            call.callee(*args, **kwargs)
+            call.callee(*arguments[0], **arguments[1])
         return [x for x in scope.losses if id(x) in call.callee._loss_ids]
     finally:
         for layer, former in zip(layers, attributes):

@@ -83,7 +83,7 @@ class OverAllRows:
         rows = shares[0].shape[0]
         self._is_even = bool(is_even and rows)
         self._counts: Any = (rows,) * self._mesh.workers if self._is_even else None
-        total = sum(self._counts) if self._is_even else None
+        total = rows * self._mesh.workers if self._is_even else None
         self._specs = tuple(with_rows(tf.TensorSpec(x.shape, x.dtype), total) for x in shares)
         self._graph = tracing.one_devices_graph(
             self._mesh.strategy, "whole_batch", fn, self._specs, on_question

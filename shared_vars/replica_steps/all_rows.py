@@ -85,10 +85,12 @@ def works_row_by_row(share: Share, fn: Callable[[Any], list[Any]], structure: An
         return False
     arguments = _Arguments(structure)
     try:
-        return _traced(share, fn, arguments, False, _end_call).works_row_by_row()
-    except SHAPE_ERRORS as error:  # It needs a fixed number of rows: the batch's, or a share's.
+        is_by_row = _traced(share, fn, arguments, False, _end_call).works_row_by_row()
+        if is_by_row or not share.is_even():
+            return is_by_row
+    except SHAPE_ERRORS as error:
         func_graphs.abandon_trace(error)
-    try:
+    try:  # A function that is written for a share's fixed number of rows fails on all of them.
         _traced(share, fn, arguments, share.is_even(), _end_call)
     except SHAPE_ERRORS as error:
         func_graphs.abandon_trace(error)

@@ -43,7 +43,7 @@ class Step:
         self._strategy, self._fn, self._args, self._kwargs = strategy, fn, args, kwargs
         self._keras_step = keras_step if len(args) == 1 and not kwargs else None
         self.model: Any = self._keras_step and self._keras_step[0]
-        self._name: Any = self._keras_step and self._keras_step[1]
+        self._name: str = self._keras_step[1] if self._keras_step else ""
         is_keras = self.model is not None
         self.scales_itself = is_keras and routes.is_for_replicas(strategy, self.model, self._name)
         self.is_for_one_device = is_keras and not self.scales_itself

@@ -151,7 +151,7 @@ def _parts(share: Share, added: Added) -> list[Any]:
         return keras.tree.map_structure(_captured, call.inner[position].outputs)
 
     def repeat(arguments: Any) -> list[Any]:
-        return list(map(_total, keras_training.repeat(call, *arguments, state, stand_in)))
+        return list(map(_total, keras_training.repeat(call, arguments, state, stand_in)))
 
     name = f"A loss that the layer {layer.name!r} adds"
     results = all_rows.call(share, name, repeat, arguments, may_ask=True)
@@ -180,7 +180,7 @@ def _inner_calls_with_rows(call: keras_training.Call, state: Any) -> set[int]:
 
     try:
         all_rows.trace_for_rows(
-            lambda given: keras_training.repeat(call, *given, state, note), arguments, _MARKED_ROWS
+            lambda given: keras_training.repeat(call, given, state, note), arguments, _MARKED_ROWS
         )
     except all_rows.SHAPE_ERRORS as error:  # The layer takes only some numbers of rows.
         func_graphs.abandon_trace(error)

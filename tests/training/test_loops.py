@@ -187,6 +187,17 @@ def test_a_loss_that_finds_rows_in_its_closure(even):
     assert_loops_alike(plain, loss_of, replicas=2, even=even)
 
 
+def test_a_loss_by_rows_that_is_written_for_the_rows_of_one_share():
+    def loss_of(model, y, y_pred):
+        class Fixed(losses.Loss):
+            def call(self, y_true, y_pred, rows=y.shape[0]):
+                return tf.reduce_sum(tf.reshape(tf.square(y_true - y_pred), [rows, 2]), 1)
+
+        return Fixed()(y, y_pred)
+
+    assert_loops_alike(plain, loss_of, replicas=2, even=True)
+
+
 def test_a_loss_in_a_nested_function_that_serves_even_and_uneven_shares():
     nested = tf.function(lambda y, y_pred: HUBER(y, y_pred))
     strategy = mirrored(2)
