@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.impl import api
 from tensorflow.python.distribute import distribute_utils, values, values_util
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils, func_graph
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops
 
 from shared_vars._tf import distribute
@@ -102,8 +103,13 @@ def abandon_trace(error: BaseException) -> None:
 def operations(graph: Any) -> Iterator[Any]:
     """The ops of a graph and of every function in its library."""
     yield from graph.get_operations()
-    for function in graph._functions.values():
-        yield from function.graph.get_operations()
+    for function in list(graph._functions.values()):
+        if getattr(function, "function_type", True) is not None:
+            body = function.graph
+        else:  # A stage of a partitioned graph has only its definition.
+            with graph.as_default():
+                body = function_def_to_graph(function.definition)
+        yield from body.get_operations()
 
 
 def is_stateful(op: Any) -> bool:
