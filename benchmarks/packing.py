@@ -39,7 +39,7 @@ def _step(strategy: Any, pack: bool, jit_compile: bool = False) -> Step:
 
     def replica(x: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(model(x) - x))
+            loss = tf.reduce_sum(tf.square(model(x) - x)) / 1024
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
     @tf.function(jit_compile=jit_compile)

@@ -52,6 +52,12 @@ def test_other_arguments_are_whole(strategy):
     assert (int(got["rows"]), got["none"]) == (6, None)
 
 
+def test_the_equality_operator_needs_no_gather(strategy):
+    fn = strategy.partition(lambda x: tf.reduce_sum(tf.cast((x != 0) == (x > 0), tf.int32)))
+    assert int(fn(X[:7])) == (X[:7] >= 0).sum()
+    assert [x.kind for x in strategy.tracing_report().runs[-1].exchanges] == ["sum"]
+
+
 def test_python_runs_once_for_each_shape(strategy):
     calls = []
     fn = strategy.partition(lambda x: calls.append(x.shape[0]) or tf.reduce_sum(x))

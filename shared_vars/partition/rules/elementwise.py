@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts
 from shared_vars.partition.programs.layouts import PARTIAL, WHOLE
 from shared_vars.partition.programs.nodes import Node
@@ -38,7 +39,9 @@ _LINEAR = {
 """)
 def _elementwise(node: Node) -> Signature | None:
     if node.op.type in ("Equal", "NotEqual") and not node.attr("incompatible_shape_error"):
-        return None  # Shapes that do not fit then give one False.
+        pairs = zip(reversed(node.dims(0)), reversed(node.dims(1)))
+        if not all(a == 1 or b == 1 or sizes.equal(a, b) for a, b in pairs):
+            return None  # Shapes that do not fit would give one False.
     ranks = [node.rank(at) for at in range(len(node.inputs))]
     labels = letters(max(ranks))
     inputs = [labels[len(labels) - rank :] for rank in ranks]
