@@ -183,6 +183,12 @@ def watch_traces(callback: Callable[[Any], None]) -> None:
         transform.CONCRETE_FUNCTION_CALLBACKS.append(callback)
 
 
+def agreed_value(extended: Any, device: str, arguments: dict[str, Any]) -> Any:
+    """A new variable's first value on `device`. With several workers, it is the chief's."""
+    value = extended._get_variable_creator_initial_value(0, device, None, **arguments)
+    return value() if callable(value) else value
+
+
 def leave_global_collections(variable: Any) -> None:
     """A variable mirrored during a trace lands in TF1's collections, which would never free it."""
     graph = tf.compat.v1.get_default_graph()

@@ -53,6 +53,9 @@ class VirtualVariable(tf.Variable):
     synchronization = property(lambda self: self.storage.synchronization)
     aggregation = property(lambda self: self.storage.aggregation)
     constraint = property(lambda self: None)
+    _distribute_strategy = property(lambda self: self.strategy)
+    _devices = property(lambda self: self.strategy.extended.worker_devices)
+    _in_graph_mode = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} shape={self.shape} dtype={self.dtype.name}>"

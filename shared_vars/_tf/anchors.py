@@ -1,0 +1,102 @@
+"""Handles without a value, by which tapes and graphs know a variable that lies in parts."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import resource_variable_ops
+
+from shared_vars._tf.protos import AttrValue
+
+# These modules tell variables apart by their handles, and run no op on them.
+_IDENTIFY_BY_HANDLE = (
+    "shared_vars.",
+    "tensorflow.python.eager.",
+    "tensorflow.python.framework.",
+    "tensorflow.python.ops.custom_gradient",
+    "tensorflow.python.ops.gradients_util",
+)
+
+
+def new_anchor(variable: Any, host: str) -> Any:
+    """A handle that claims the variable's shape and dtype.
+
+    The gradient of a cond or a loop asks a handle for its shape when it runs. So this one holds a
+    byte for each element, in host memory that nothing ever touches.
+    """
+    with tf.device(host):
+        unset = tf.raw_ops.Empty(shape=list(variable.shape), dtype=tf.uint8)
+        handle = resource_variable_ops.ResourceVariable(unset, trainable=False).handle
+        like = resource_variable_ops.UninitializedVariable(shape=unset.shape, dtype=variable.dtype)
+    handle._handle_data = like.handle._handle_data
+    handle._anchor_of = weakref.ref(variable)
+    return handle
+
+
+def is_asked_for_identity() -> bool:
+    """In a `handle` property, whether the caller only wants to know which variable this is."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "handle":  # Keras's variables pass the question on.
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith(_IDENTIFY_BY_HANDLE)
+
+
+def variable_of(handle: Any) -> Any:
+    """The variable whose anchor this is, or None."""
+    owner = getattr(handle, "_anchor_of", None)
+    return owner and owner()
+
+
+def read_from(anchor: Any, value: tf.Tensor, ids: tf.Tensor | None = None) -> tf.Tensor:
+    """`value`, with the gradient of a read of the anchor, or of a lookup of these `ids` in it.
+
+    `tf.custom_gradient` would keep each graph, and so the parts, until the process ends.
+    """
+    if not tf.executing_eagerly():
+        graph = tf.compat.v1.get_default_graph()
+        with record.stop_recording(), graph.gradient_override_map({"IdentityN": _gradient_name()}):
+            # An op runs where its handle is. The value must not go there, so a link stands between.
+            with tf.device(anchor.device):
+                link = tf.identity_n([_of_any_shape(value.dtype), anchor])[0]
+            value = tf.identity_n([value, link] if ids is None else [value, link, ids])[0]
+        # If it counted as a write, every later read would make this one run, needed or not.
+        read_only = AttrValue(list=AttrValue.ListValue(i=[1]))
+        link.op._set_attr(auto_control_deps_utils.READ_ONLY_RESOURCE_INPUTS_ATTR, read_only)
+    record.record_operation("ShardedRead", [value], [anchor], lambda x: [_gradient(x, anchor, ids)])
+    return value
+
+
+def _of_any_shape(dtype: tf.DType) -> tf.Tensor:
+    return tf.compat.v1.placeholder_with_default(tf.zeros([], dtype), None)
+
+
+def _gradient(gradient: Any, anchor: Any, ids: tf.Tensor | None) -> Any:
+    if ids is None:
+        return gradient
+    shape = resource_variable_ops.get_eager_safe_handle_data(anchor).shape_and_type[0].shape
+    lengths = tf.TensorShape(shape).as_list()
+    values = tf.reshape(gradient, [-1, *lengths[1:]])
+    return tf.IndexedSlices(values, tf.reshape(ids, [-1]), tf.constant(lengths))
+
+
+@functools.cache
+def _gradient_name() -> str:
+    @tf.RegisterGradient("SharedVarsShardedRead")
+    def of_op(op: Any, gradient: Any, *_: Any) -> list[Any]:
+        if len(op.inputs) == 2:
+            return [None, gradient]
+        _, link, ids = op.inputs
+        return [None, _gradient(gradient, link.op.inputs[1], ids), None]
+
+    return "SharedVarsShardedRead"
+
+
+def is_eager_without_device() -> bool:
+    """Whether an op would run now, on a device of TensorFlow's choice."""
+    return tf.executing_eagerly() and context.context().device_spec.device_type is None

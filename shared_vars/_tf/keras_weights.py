@@ -1,0 +1,62 @@
+"""Keeps a Keras 3 variable from putting the whole of its sharded value on one device."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import sys
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import anchors
+from shared_vars._tf.classes import added, mix_in
+
+
+def being_made() -> Any:
+    """The Keras 3 variable that is making its `tf.Variable`, or None."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        is_keras = frame.f_globals.get("__name__", "").startswith("keras.src.backend.tensorflow")
+        if is_keras and frame.f_code.co_name == "_initialize":
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+def specialize(weight: Any) -> None:
+    mix_in(weight, _InParts)
+    _answer_shape_without_reading()
+
+
+@functools.cache
+def _answer_shape_without_reading() -> None:
+    """Keras's lookup calls `tf.shape` on the table, and in an eager call that would read it."""
+
+    @tf.experimental.dispatch_for_api(tf.shape, {"input": _InParts})
+    def shape(input: Any, out_type: Any = None, name: Any = None) -> tf.Tensor:
+        return tf.constant(tuple(input.shape), out_type or tf.int32)
+
+
+class _InParts:
+    """For a Keras 3 variable."""
+
+    def assign(self: Any, value: Any) -> Any:
+        """Keras makes a tensor of an array, which TensorFlow would put on the first GPU."""
+        if not anchors.is_eager_without_device():
+            return super().assign(value)  # type: ignore[misc]
+        with tf.device("CPU:0"):
+            return super().assign(value)  # type: ignore[misc]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A deep copy, or a pickled one, has a plain value and Keras's own class."""
+        plain = type(self).__bases__[1]
+        return copyreg._reconstructor, (plain, object, None), vars(self)  # type: ignore[attr-defined]
+
+    @added
+    def sparse_read(self: Any, indices: Any, name: Any = None) -> Any:
+        """`tf.gather` calls this. Without it, it would read the whole table."""
+        if sys.modules["keras.src.backend.common.stateless_scope"].in_stateless_scope():
+            return tf.gather(self.value, indices)
+        return self._maybe_autocast(self._value.sparse_read(indices))

@@ -1,0 +1,167 @@
+"""A variable of which each device holds one part."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import anchors, distribute, func_graphs, keras_variables, one_device
+from shared_vars.variables.cuts import Cut
+
+
+class SplitVariable(keras_variables.VirtualVariable, tf.__internal__.types.Tensor):
+    """A read joins the parts, a lookup asks each for its rows, and a write cuts the value up.
+
+    Its `handle` is an anchor: it has no value, and gives tapes one source to watch. A trace for one
+    device has plain ops on that handle, and the partitioner puts ops on the parts in their place.
+    tf_keras would take a class named ShardedVariable for a list of variables.
+
+    Attributes:
+        cut: Which part of the value each device has.
+        parts: The real variables, by device.
+    """
+
+    def __init__(
+        self,
+        strategy: Any,
+        value: tf.Tensor,
+        cut: Cut,
+        name: str,
+        trainable: bool = False,
+        constraint: Any = None,
+    ) -> None:
+        devices = strategy.extended.worker_devices
+        with tf.device(host_of(strategy)):
+            pieces = cut.split(value)
+        self.cut, self._trainable, self._constraint = cut, trainable, constraint
+        self.parts = tuple(
+            _new_part(piece, f"{name}/part_{at}", device)
+            for at, (piece, device) in enumerate(zip(pieces, devices))
+        )
+        super().__init__(self.parts[0], cut.shape, f"{name}:0", strategy)
+        self._anchor = anchors.new_anchor(self, host_of(strategy))
+
+    trainable = property(lambda self: self._trainable)
+    constraint = property(lambda self: self._constraint)
+
+    @property
+    def handle(self) -> Any:
+        if distribute.is_exporting():
+            return self.exported().handle
+        if not anchors.is_asked_for_identity():
+            raise AttributeError(
+                f"'{self.name}' is sharded, so it has no handle for raw ops such as those of TF1's "
+                "and tf_keras's legacy optimizers. Use its methods, or another optimizer."
+            )
+        return self._anchor
+
+    def read(self) -> tf.Tensor:
+        if distribute.is_exporting():
+            return self.exported().read_value()
+        anchor = self._watched_anchor()
+        if one_device.is_tracing(self.strategy):
+            return tf.raw_ops.ReadVariableOp(resource=anchor, dtype=self.dtype)
+        with self._on_host_unless_placed():
+            return anchors.read_from(anchor, self.cut.join(self.read_parts()))
+
+    def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
+        if distribute.is_exporting():
+            return self.exported().sparse_read(indices)
+        anchor, ids = self._watched_anchor(), tf.convert_to_tensor(indices)
+        if one_device.is_tracing(self.strategy):
+            return tf.raw_ops.ResourceGather(resource=anchor, indices=ids, dtype=self.dtype)
+        return anchors.read_from(anchor, self.look_up(ids), ids)
+
+    def write(self, value: tf.Tensor) -> None:
+        if distribute.is_exporting():
+            self.exported().assign(value)
+        elif one_device.is_tracing(self.strategy):
+            tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
+        elif distribute.in_replica_of(self.strategy):
+            require_meeting(f"'{self.name}' is written")
+            tf.distribute.get_replica_context().merge_call(
+                lambda _, values: self.write(distribute.select(0, values)), (value,)
+            )
+        else:
+            with self._on_host_unless_placed():
+                self.write_parts(self.cut.split(value))
+
+    def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        args, kwargs = distribute.select(0, (args, kwargs))
+        result = fn(self, *args, **kwargs)
+        result = None if result is self else result  # Callers would read it to wait for it.
+        return result if group else [result]
+
+    def numpy(self) -> Any:
+        with tf.device(host_of(self.strategy)):
+            return self.cut.join(self.read_parts()).numpy()
+
+    def read_parts(self) -> list[tf.Tensor]:
+        """Each part's value, on its own device."""
+        values = []
+        for part in self.parts:
+            with tf.device(part.device):
+                values.append(tf.raw_ops.ReadVariableOp(resource=part.handle, dtype=self.dtype))
+        return values
+
+    def write_parts(self, values: Sequence[tf.Tensor]) -> None:
+        for part, value in zip(self.parts, values):
+            with tf.device(part.device):
+                keras_variables.assign_here(part, value)
+
+    def look_up(self, ids: tf.Tensor) -> tf.Tensor:
+        """These rows, on the current device. Each crosses once, however often it is asked for."""
+        cut, flat = self.cut, tf.reshape(ids, [-1])
+        distinct, repeats = tf.unique(flat if flat.dtype == tf.int32 else tf.cast(flat, tf.int64))
+        places, rows = ([], [distinct] * cut.count) if cut.axis else cut.route(distinct)
+        found = []
+        for part, own in zip(self.parts, rows):
+            with tf.device(part.device):
+                found.append(
+                    tf.raw_ops.ResourceGather(resource=part.handle, indices=own, dtype=self.dtype)
+                )
+        if not cut.axis:
+            repeats = tf.gather(tf.math.invert_permutation(tf.concat(places, 0)), repeats)
+        result = tf.gather(cut.join(found), tf.reshape(repeats, tf.shape(ids)))
+        result.set_shape(ids.shape.concatenate(cut.shape[1:]))
+        return result
+
+    def _watched_anchor(self) -> Any:
+        func_graphs.watch(self)
+        return self._anchor
+
+    def _on_host_unless_placed(self) -> contextlib.AbstractContextManager[Any]:
+        """Saving and loading choose no device, and TensorFlow would take the first GPU."""
+        if anchors.is_eager_without_device():
+            return tf.device(host_of(self.strategy))
+        return contextlib.nullcontext()
+
+
+def _new_part(value: tf.Tensor, name: str, device: str) -> tf.Variable:
+    part = keras_variables.plain_variable(lambda: value, name, device)
+    part.handle.shared_vars_is_part = True
+    return part
+
+
+def host_of(strategy: Any) -> str:
+    """The CPU of the strategy's own worker."""
+    first = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
+    return first.replace(device_type="CPU", device_index=0).to_string()
+
+
+def as_destination(target: Any) -> Any:
+    """Where a reduction for `target` goes. A sharded variable needs it on only one device."""
+    return target.device if isinstance(target, SplitVariable) else target
+
+
+def require_meeting(what: str) -> None:
+    """In a replica, raises an error unless the replicas can stop here and wait for each other."""
+    if not distribute.in_replicas_own_graph():
+        raise RuntimeError(
+            f"With shard=True, {what} for all replicas at once, which cannot be done inside a "
+            "function, cond or loop that a replica has opened. Do it in the function that "
+            "`strategy.run` is given, or use `strategy.partition`."
+        )

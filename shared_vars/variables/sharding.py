@@ -1,0 +1,89 @@
+"""Decides which new variables are sharded, and makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import distribute, keras_weights, one_device
+from shared_vars.variables.cuts import Cut
+from shared_vars.variables.sharded import SplitVariable, host_of
+
+SMALLEST_BYTES = 256 * 1024  # A smaller variable saves less than its gathers cost.
+
+
+def create(strategy: Any, mirror: Callable[..., Any], **arguments: Any) -> Any:
+    """A sharded variable if it is large and can be one, or else what `mirror` makes of it."""
+    weight = keras_weights.being_made()
+    shape, dtype = tf.TensorShape(arguments.get("shape")), arguments.get("dtype")
+    if dtype is not None and shape.is_fully_defined() and not is_large(shape, tf.as_dtype(dtype)):
+        return mirror(**arguments)
+    reason = _reason_in_arguments(strategy, arguments, weight is not None)
+    if reason is None:
+        with tf.init_scope(), one_device.stop_recording(), tf.device(host_of(strategy)):
+            arguments["initial_value"] = value = _first_value(arguments)
+            cut = Cut.of(value.shape, len(strategy.extended.worker_devices))
+            reason = _reason_in_value(value, arguments.get("shape"), cut)
+            if cut is not None and reason is None and is_large(value.shape, value.dtype):
+                if weight is not None:
+                    keras_weights.specialize(weight)
+                return _sharded(strategy, cut, arguments)
+    variable = mirror(**arguments)
+    variable.shared_vars_unsharded = reason
+    return variable
+
+
+def is_large(shape: tf.TensorShape, dtype: tf.DType) -> bool:
+    return (shape.num_elements() or 0) * dtype.size >= SMALLEST_BYTES
+
+
+def reason_against(variable: tf.Variable) -> str | None:
+    """Why a large variable that was made with shard=True is mirrored."""
+    reason = getattr(variable, "shared_vars_unsharded", None)
+    is_small = variable.shape.is_fully_defined() and not is_large(variable.shape, variable.dtype)
+    return None if is_small else reason
+
+
+def _reason_in_arguments(strategy: Any, arguments: dict[str, Any], by_keras: bool) -> str | None:
+    value, beside = arguments.get("initial_value"), arguments.get("colocate_with")
+    if len(strategy.extended.worker_devices) == 1:
+        return "the worker has one device"
+    if arguments.get("synchronization") == tf.VariableSynchronization.ON_READ:
+        return "it is synchronized on read"
+    if arguments.get("aggregation") not in (None, tf.VariableAggregation.NONE):
+        return "it aggregates the replicas' writes"
+    if beside is not None and not isinstance(beside, SplitVariable):
+        return "it is placed with a variable that is not sharded"
+    if beside is None and arguments.get("trainable") is False:
+        return "it was made with trainable=False, so each replica may keep its own state in it"
+    if value is None:
+        return "it is loaded from a SavedModel, whose functions need all of it"
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return "it is made in a TF1 graph"
+    if not tf.executing_eagerly() and not (by_keras and callable(value)):
+        return "its first value is computed in a tf.function"
+    return None
+
+
+def _reason_in_value(value: tf.Tensor, shape: Any, cut: Cut | None) -> str | None:
+    if not value.dtype.is_floating:
+        return f"its dtype is {value.dtype.name}"
+    if shape is not None and tf.TensorShape(shape) != value.shape:
+        return "its shape is not fixed"
+    return "each of its axes is shorter than the number of devices" if cut is None else None
+
+
+def _first_value(arguments: dict[str, Any]) -> tf.Tensor:
+    value = arguments["initial_value"]
+    value = value() if callable(value) else value
+    if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
+        value = value.wrapped_value
+    return tf.convert_to_tensor(value, arguments.get("dtype"))
+
+
+def _sharded(strategy: Any, cut: Cut, arguments: dict[str, Any]) -> SplitVariable:
+    value = distribute.agreed_value(strategy.extended, host_of(strategy), arguments)
+    name, trainable = arguments.get("name") or "Variable", arguments.get("trainable") is not False
+    return SplitVariable(strategy, value, cut, name, trainable, arguments.get("constraint"))
