@@ -1,0 +1,308 @@
+"""Reads, lookups, writes and gradients of variables that lie in parts on the devices.
+
+A weight is gathered anew for each op that uses it, so that none is kept for the backward pass.
+TensorFlow starts every op as early as it can, so `_Queue` holds each gather back.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shared_vars._tf import anchors, func_graphs
+from shared_vars.partition.programs.facts import Facts
+from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Layout, Split
+from shared_vars.partition.programs.nodes import CannotPartition, Node
+from shared_vars.partition.programs.program import Joint, Program
+from shared_vars.partition.programs.values import Need, Value
+from shared_vars.variables.cuts import Cut
+from shared_vars.variables.sharded import SplitVariable
+
+Parts = list[list[Any]]  # For each of some tensors, its value on each device.
+
+_REGIONS = ("If", "Case", "While", "PartitionedCall")
+_PASS_HANDLES_ON = (*_REGIONS, "Identity", "IdentityN", "Assert")
+# What these make of a weight is as large as the weight, and cheaper to make again than to keep.
+_REPEATED = (
+    "Abs",
+    "Cast",
+    "ExpandDims",
+    "Mul",
+    "Reshape",
+    "Sign",
+    "Square",
+    "Squeeze",
+    "Transpose",
+)
+
+
+class Handle(Value):
+    """A sharded variable's handle.
+
+    Attributes:
+        variable: The variable.
+        is_written_in_region: Whether a cond, a loop or a call may change it.
+    """
+
+    def __init__(self, given: Value, variable: SplitVariable, tensor: Any) -> None:
+        """`given` is the program's input, and `tensor` the handle in the one-device graph."""
+        super().__init__(given.program, tf.resource, Facts(), WHOLE, given.forms[WHOLE])
+        self.variable = variable
+        self.is_written_in_region = any(
+            op.type.endswith((*_REGIONS, "Identity", "IdentityN"))
+            and func_graphs.writes(op, tensor)
+            for op in tensor.consumers()
+        )
+
+
+def variable_of(captured: Any) -> SplitVariable | None:
+    """The sharded variable for which a tensor that the graph has captured stands, if any."""
+    if hasattr(captured, "shared_vars_is_part"):
+        raise CannotPartition(
+            "it calls a function that was traced earlier, with a sharded variable"
+        )
+    return anchors.variable_of(captured)
+
+
+def parts_of(gradient: Any, cut: Cut) -> list[Any]:
+    """In a trace for one device, each device's part of a gradient, to be given to `hand_over`."""
+    is_sparse = isinstance(gradient, tf.IndexedSlices)
+    marked = tf.identity_n([gradient.values, gradient.indices] if is_sparse else [gradient])
+    marked[0].op.shared_vars_cut = cut
+    return [cut.sparse_part(at, *marked) if is_sparse else marked[0] for at in range(cut.count)]
+
+
+def partition(node: Node) -> list[Value] | None:
+    """The outputs of an op that has to do with parts. None for any other."""
+    kind = node.op.type
+    if kind == "IdentityN" and hasattr(node.op, "shared_vars_cut"):
+        return _reduce_to_parts(node, node.op.shared_vars_cut)
+    handle = next((x for x in node.inputs if isinstance(x, Handle)), None)
+    if handle is None:
+        return _from_weight(node) if any(isinstance(x, _Weight) for x in node.inputs) else None
+    if kind == "ReadVariableOp":
+        return [_read(node, handle)]
+    if kind == "ResourceGather" and not node.attr("batch_dims"):
+        return [_look_up(node, handle)]
+    if kind == "AssignVariableOp":
+        return _assign(node, handle)
+    if kind == "VariableShape":
+        shape = tf.constant(handle.variable.cut.shape, node.op.outputs[0].dtype)
+        return [node.result(0, WHOLE, shape)]
+    if kind.endswith(_PASS_HANDLES_ON):
+        return None
+    raise CannotPartition(
+        f"it runs {kind} on the handle of {handle.variable.name}, which is sharded"
+    )
+
+
+class _Queue:
+    """One program's gathers, in the order of their uses.
+
+    A gather waits for the use before last, so it runs one layer ahead. In the backward pass it also
+    waits until the gradient of that layer has been summed, so that gradients do not pile up.
+    """
+
+    def __init__(self) -> None:
+        self.gathers: list[Joint] = []
+        self.given_out: list[Any] = []  # The tensors that ops have asked for.
+        self._latest: dict[Any, int] = {}
+
+    def use_before_last(self) -> list[Any]:
+        """A result of that use, if there is one."""
+        results = (
+            next((x for op in tensor.consumers() for x in op.outputs if x.dtype.is_floating), None)
+            for tensor in reversed(self.given_out)
+        )
+        found = (x for x in results if x is not None)
+        next(found, None)
+        result = next(found, None)
+        return [] if result is None else [result]
+
+    def wait_for(self, program: Program, reduction: Joint) -> None:
+        """A layer's gradient needs the gather of the layer above, and holds back the third next."""
+        self._latest.update({gather: at for at, gather in enumerate(self.gathers)})
+        at = self._latest_gather_before(program, reduction) + 3
+        if at < len(self.gathers):
+            program.delay(self.gathers[at], reduction.outputs[0])
+
+    def _latest_gather_before(self, program: Program, node: Any) -> int:
+        latest, stack = self._latest, [node]
+        while stack:
+            needs = [] if stack[-1] in latest else program.needs(stack[-1])
+            waiting = [x for x in needs if x not in latest]
+            if waiting:
+                stack += waiting
+            else:
+                latest.setdefault(stack.pop(), max((latest[x] for x in needs), default=-1))
+        return latest[node]
+
+
+def _queue_of(program: Program) -> _Queue:
+    return vars(program).setdefault("gather_queue", _Queue())
+
+
+class _Weight(Value):
+    """A sharded variable's value, or a cheap function of it, that is made again for each use.
+
+    Attributes:
+        handle: The variable.
+        make: Gathers the variable, and returns this tensor.
+        is_plain: Whether it is the variable's value itself.
+    """
+
+    def __init__(
+        self, program: Program, handle: Handle, kept: Any, make: Callable[[], Any], is_plain: bool
+    ) -> None:
+        """`kept` is the tensor as of now. It is computed only for a use after a later write."""
+        super().__init__(program, kept.dtype, Facts(), WHOLE, kept)
+        self.handle, self.make, self.is_plain = handle, make, is_plain
+        self._write = program.last_write(handle)
+        self._given: dict[Any, Any] = {}
+
+    @property
+    def is_current(self) -> bool:
+        return self.program.last_write(self.handle) is self._write
+
+    def get(self, layout: Layout, need: Need) -> Any:
+        if layout is not WHOLE or not self.is_current:
+            return super().get(layout, need)
+        if need.cause not in self._given:
+            with self.program.building():
+                self._given[need.cause] = self.make()
+            _queue_of(self.program).given_out.append(self._given[need.cause])
+        return self._given[need.cause]
+
+
+def _read(node: Node, handle: Handle) -> Value:
+    # A loop's body would gather in every turn, and its gradient would keep all those copies.
+    program = node.program if handle.is_written_in_region else handle.program
+    variable = handle.variable
+
+    def gather(earlier: Sequence[Any]) -> Joint:
+        joint = Joint(earlier, functools.partial(_gather, variable))
+        program.add(joint, [(variable.dtype, variable.shape)])
+        program.order(joint, [handle], ())
+        return joint
+
+    def in_turn() -> Any:
+        queue = _queue_of(program)
+        queue.gathers.append(gather(queue.use_before_last()))
+        return queue.gathers[-1].outputs[0]
+
+    return _Weight(program, handle, gather([]).outputs[0], in_turn, is_plain=True)
+
+
+def _gather(variable: SplitVariable, mesh: Any, earlier: Parts) -> Parts:
+    waits = [op for parts in earlier for op in _on_each(mesh, tf.identity, parts)]
+    with tf.control_dependencies(waits):  # Only a read that waits keeps its part from being sent.
+        parts = variable.read_parts()
+    if mesh.device_type == "CPU":  # These share their memory, so one copy serves all.
+        with tf.device(mesh.devices[0]):
+            return [[variable.cut.join(parts)] * len(mesh.devices)]
+    return [_on_each(mesh, variable.cut.join, [parts] * len(mesh.devices))]
+
+
+def _from_weight(node: Node) -> list[Value] | None:
+    """A lookup in a value that was read, or a cheap function of one."""
+    weight, *more = (x for x in node.inputs if isinstance(x, _Weight))
+    if more or not weight.is_current or weight.program is not node.program:
+        return None
+    if node.op.type == "GatherV2":
+        axis = node.inputs[2]
+        by_rows = (
+            axis.is_constant and axis.facts.entries.item() == 0 and not node.attr("batch_dims")
+        )
+        return [_look_up(node, weight.handle)] if weight.is_plain and by_rows else None
+    others = [x for x in node.inputs if x is not weight]
+    if node.op.type not in _REPEATED or any(
+        x.layout is not WHOLE or x.gathered or x.likely_size() >= weight.likely_size()
+        for x in others
+    ):
+        return None
+    tensors = [None if x is weight else x.get(WHOLE, node.need) for x in node.inputs]
+
+    def of(tensor: Any) -> Any:
+        return node.copy([tensor if x is None else x for x in tensors]).outputs[0]
+
+    kept = of(weight.forms[WHOLE])
+    if not kept.shape.is_fully_defined():
+        return None
+    return [_Weight(node.program, weight.handle, kept, lambda: of(weight.make()), is_plain=False)]
+
+
+def _look_up(node: Node, handle: Handle) -> Value:
+    """Each replica sends its ids to the parts, and gets its rows back."""
+    ids, variable = node.inputs[1], handle.variable
+    layout = ids.layout if isinstance(ids.layout, Split) else WHOLE
+    dims = None if ids.dims is None else (*ids.dims, *variable.cut.shape[1:])
+    result = node.result(0, layout, None, Facts(dims))
+    joint = Joint(
+        [ids.get(layout, node.need)],
+        lambda mesh, parts: [_on_each(mesh, variable.look_up, parts[0])],
+    )
+    result.keep(layout, node.program.add(joint, [(result.dtype, result.shape_in(layout))])[0])
+    node.program.order(joint, [handle], ())
+    return result
+
+
+def _assign(node: Node, handle: Handle) -> list[Value]:
+    def run(mesh: Any, parts: Parts) -> Parts:
+        handle.variable.write_parts(_own_parts(mesh, handle.variable.cut, parts[0]))
+        return []
+
+    joint = Joint([node.whole(1)], run)
+    node.program.add(joint, [])
+    node.program.order(joint, (), [handle])
+    return []
+
+
+def _reduce_to_parts(node: Node, cut: Cut) -> list[Value]:
+    """The results pass for whole, but each device has only its own part, for an update to take."""
+    program, is_sparse = node.program, len(node.inputs) == 2
+    spread: Layout = Split(0) if is_sparse else PARTIAL
+    is_direct = program.options.workers == 1 and all(x.layout == spread for x in node.inputs)
+    tensors = [x.get(spread if is_direct else WHOLE, node.need) for x in node.inputs]
+    share = program.share
+    if is_direct and is_sparse and share.rows is not share.held:  # A borrowed row is dropped.
+        tensors = [x[: tf.shape(x)[0] // share.held * share.rows] for x in tensors]
+
+    def run(mesh: Any, parts: Parts) -> Parts:
+        given = [*map(tf.IndexedSlices, *parts)] if is_sparse else parts[0]
+        if not is_direct and all(
+            x is each[0] for each in parts for x in each
+        ):  # It was summed on one device.
+            with tf.device(mesh.devices[0]):
+                own = cut.split(given[0])
+        elif is_direct:
+            own = _on_each(mesh, _total, list(zip(*_on_each(mesh, cut.split, given))))
+        else:
+            own = _own_parts(mesh, cut, given)
+        return [[x.values for x in own], [x.indices for x in own]] if is_sparse else [own]
+
+    joint = Joint(tensors, run)
+    results = program.add(joint, [(x.dtype, None) for x in tensors])
+    _queue_of(program).wait_for(program, joint)
+    return [Value(program, x.dtype, Facts(), WHOLE, x) for x in results]
+
+
+def _total(shares: Sequence[Any]) -> Any:
+    if not isinstance(shares[0], tf.IndexedSlices):
+        return tf.add_n(shares)
+    values, rows = [x.values for x in shares], [x.indices for x in shares]
+    return tf.IndexedSlices(tf.concat(values, 0), tf.concat(rows, 0))
+
+
+def _own_parts(mesh: Any, cut: Cut, wholes: Sequence[Any]) -> list[Any]:
+    return [parts[at] for at, parts in enumerate(_on_each(mesh, cut.split, wholes))]
+
+
+def _on_each(mesh: Any, fn: Callable[[Any], Any], arguments: Sequence[Any]) -> list[Any]:
+    results = []
+    for device, argument in zip(mesh.devices, arguments):
+        with tf.device(device):
+            results.append(fn(argument))
+    return results
