@@ -9,6 +9,15 @@ from shared_vars.partition.batches import UnevenShares
 from shared_vars.partition.function import Partitioned
 from shared_vars.partition.programs.nodes import CannotPartition
 from shared_vars.partition.rules.reduce import share_mean
+from shared_vars.partition.rules.sharded import parts_of
 from shared_vars.partition.rules.state import Update, hand_over
 
-__all__ = ["CannotPartition", "Partitioned", "UnevenShares", "Update", "hand_over", "share_mean"]
+__all__ = [
+    "CannotPartition",
+    "Partitioned",
+    "UnevenShares",
+    "Update",
+    "hand_over",
+    "parts_of",
+    "share_mean",
+]

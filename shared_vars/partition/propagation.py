@@ -14,7 +14,7 @@ from shared_vars.partition.programs.layouts import WHOLE
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.program import Program
 from shared_vars.partition.programs.values import Value
-from shared_vars.partition.rules import RULES, containers, integers, signatures, state
+from shared_vars.partition.rules import RULES, containers, integers, sharded, signatures, state
 
 
 def walk(
@@ -37,6 +37,8 @@ def walk(
 
 
 def _partition(node: Node) -> Sequence[Value]:
+    if (from_parts := sharded.partition(node)) is not None:
+        return from_parts
     entries = integers.evaluate(node)
     if entries is not None and all(isinstance(x, int) for array in entries for x in array.flat):
         return [node.result(at, WHOLE, None, Facts(x.shape, x)) for at, x in enumerate(entries)]

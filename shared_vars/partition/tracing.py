@@ -21,7 +21,7 @@ from shared_vars.partition.programs.lowering import Schedule
 from shared_vars.partition.programs.nodes import CannotPartition
 from shared_vars.partition.programs.program import Exchange, Options, Program
 from shared_vars.partition.programs.values import Need, Value
-from shared_vars.partition.rules import RULES
+from shared_vars.partition.rules import RULES, sharded
 from shared_vars.partition.rules.state import Copies
 from shared_vars.tracing_report import TracedExchange
 
@@ -93,6 +93,11 @@ def _schedule(
     dealer = Dealer(program, mesh, batch)
     inputs = dealer.arguments(arguments)
     for outer, inner in zip(captured, graph.inputs[len(inputs) :]):
+        if (in_parts := sharded.variable_of(outer)) is not None:
+            inputs.append(
+                sharded.Handle(dealer.value([outer] * len(mesh.devices)), in_parts, inner)
+            )
+            continue
         is_changed = inner.dtype == tf.resource and any(
             func_graphs.writes(op, inner) for op in inner.consumers()
         )

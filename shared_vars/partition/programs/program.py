@@ -174,6 +174,15 @@ class Program:
         if None in writes:
             self.unordered_by_resources.add(node)
 
+    def last_write(self, resource: Any) -> Any:
+        """The op or step that has changed `resource` last, so far, or None."""
+        return self._last_write.get(resource)
+
+    def delay(self, step: Joint, tensor: Any) -> None:
+        """Gives an earlier step one more input, which must not depend on that step."""
+        step.inputs = [*step.inputs, tensor]
+        self._times.clear()
+
     def maker(self, tensor: Any) -> Any:
         """The op or the step that gives `tensor`."""
         return self._makers.get(tensor.op, tensor.op)
