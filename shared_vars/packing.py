@@ -40,7 +40,7 @@ def packed(
 
 
 def packing_report(model: Any) -> Any:
-    """Says what is packed, who owns what, the bytes on each device, and what is left out and why.
+    """Says what is packed or sharded, who owns what, each device's bytes, and what is left out.
 
     Args:
         model: A compiled Keras 3 model, or an optimizer. It is not changed.
@@ -54,7 +54,7 @@ def packing_report(model: Any) -> Any:
         return report_of(model)
     if getattr(model, "optimizer", None) is None:
         raise ValueError(f"Model '{model.name}' has no optimizer. Compile it first.")
-    return report_of(model.optimizer, model.trainable_variables)
+    return report_of(model.optimizer, model.trainable_variables, model.non_trainable_weights)
 
 
 def _check_supported(optimizer: Any, caller: str) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import keras_optimizers
+from shared_vars._tf.keras_variables import VirtualVariable
 
 
 class FusedAdam:
@@ -32,6 +33,7 @@ class FusedAdam:
             and not self._optimizer.amsgrad
             and _complement_survives_rounding(self._optimizer.beta_1)
             and isinstance(self._optimizer.beta_2, float)
+            and not isinstance(variable, VirtualVariable)
             and variable.dtype == gradient.dtype == tf.float32
             and variable.shape.is_fully_defined()
             and (
@@ -45,16 +47,19 @@ class FusedAdam:
         """`slots` maps the names of the optimizer's lists to the variable's slots."""
         momentum, velocity = keras_optimizers.adam_moments(slots)
         velocity_rate, scalars = self._scalars_on(variable.device, rate)
-        excess = keras.ops.subtract(velocity, keras.ops.square(gradient))
+        excess = _less_squares(velocity, gradient)
         # This kernel subtracts `alpha * delta` in place.
-        tf.raw_ops.ResourceApplyGradientDescent(
+        updated = tf.raw_ops.ResourceApplyGradientDescent(
             var=velocity.handle, alpha=velocity_rate, delta=excess
         )
+        # A sparse gradient is made dense only once `excess` has been freed.
+        with tf.control_dependencies([] if updated is None else [updated]):
+            dense = tf.convert_to_tensor(gradient)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
             m=momentum.handle,
             v=velocity.handle,
-            grad=tf.convert_to_tensor(gradient),
+            grad=dense,
             **scalars,
         )
 
@@ -75,6 +80,15 @@ class FusedAdam:
             }
             self._scalars[device] = tf.constant(1 - optimizer.beta_2, tf.float32), scalars
         return self._scalars[device]
+
+
+def _less_squares(velocity: tf.Variable, gradient: Any) -> tf.Tensor:
+    """The velocity less the gradient's squares. Those of a sparse one are not made dense."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return velocity - tf.square(gradient)
+    rows, places = tf.unique(gradient.indices)
+    squares = tf.math.unsorted_segment_sum(tf.square(gradient.values), places, tf.size(rows))
+    return tf.tensor_scatter_nd_sub(velocity, rows[:, None], squares)
 
 
 def _complement_survives_rounding(beta: Any) -> bool:

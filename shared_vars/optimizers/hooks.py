@@ -10,13 +10,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, distribute, keras_checkpoints, keras_optimizers
+from shared_vars._tf import autograph, distribute, keras_checkpoints, keras_optimizers, one_device
 from shared_vars._tf.classes import wrap_method
 from shared_vars._tf.collective_internals import in_xla
 from shared_vars.optimizers import packing_report, reduction, rules, step
 from shared_vars.optimizers.packer import Packer
 from shared_vars.optimizers.plan import Options
 from shared_vars.settings import settings_of
+from shared_vars.variables import sharded
 
 
 def install(optimizer: Any, off: str | None) -> Packer:
@@ -188,6 +189,15 @@ def _with_sums(
     """The ordinary path: every replica gets the sums, and takes one device's step on its copies."""
     strategy = keras_optimizers.strategy_of(optimizer)
     sums = reduction.sum_everywhere(grads, variables)
+    if rules.any_sharded(keras_optimizers.trained(optimizer) if optimizer.built else variables):
+        sharded.require_meeting("the optimizer steps")
+
+        @autograph.unconverted
+        def for_all(_: Any, sums: Any) -> Any:  # A sharded variable must be updated only once.
+            with one_device.OneDevice(strategy, None).scope():
+                return then(distribute.select(0, sums))
+
+        return tf.distribute.get_replica_context().merge_call(for_all, (sums,))
     if distribute.collective_ops(strategy.extended) is not None:
         with distribute.as_device(strategy, distribute.index_of_own_parts()):
             return then(sums)

@@ -41,10 +41,15 @@ def submit(update: JointUpdate, tensors: Sequence[Any]) -> None:
     context = tf.distribute.get_replica_context()
     if hasattr(context, "defer"):
         context.defer(update, tensors)
-        return
+    else:
+        meet(update.run, tensors)
+
+
+def meet(run: Callable[[Sequence[Sequence[Any]]], None], tensors: Sequence[Any]) -> None:
+    """Waits for the other replicas, and has `run` called here and now with the tensors of all."""
 
     def merged(strategy: Any, tensors: Any) -> None:
         count = len(strategy.extended.worker_devices)
-        update.run([distribute.select(index, tensors) for index in range(count)])
+        run([distribute.select(index, tensors) for index in range(count)])
 
-    context.merge_call(merged, (list(tensors),))
+    tf.distribute.get_replica_context().merge_call(merged, (list(tensors),))

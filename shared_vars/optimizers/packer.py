@@ -60,9 +60,13 @@ class Packer:
             slots = [None if row[index] is None else backing(row[index]) for row in rows]
             devices = tuple(copy.device for copy in strategy.experimental_local_results(value))
             kind = value.dtype, devices, keras_optimizers.decays(optimizer, variable)
-            reason = rules.bucket_reason(optimizer, variable, slots)
+            reason = rules.elementwise_reason(optimizer, variable, slots)
+            cut = None if reason else rules.cut_for_update(value, strategy)
+            is_sharded = rules.any_sharded([value])
+            reason = reason or ("it is sharded" if is_sharded else None)
             shape_key = () if reason else layout.stacking_key(tuple(value.shape))
-            candidates.append(Candidate(nbytes(value), kind, reason, shape_key))
+            parts = () if cut is None else cut.part_bytes(value.dtype)
+            candidates.append(Candidate(nbytes(value), kind, reason, shape_key, parts, is_sharded))
         no_owners = self.owner_reason(optimizer, variables) is not None
         return make_plan(
             candidates, self.options, 0 if no_owners else len(strategy.extended.worker_devices)
@@ -72,7 +76,11 @@ class Packer:
         """Has Keras `build` the optimizer, and puts the slots where they will stay."""
         owned = self.owner_reason(optimizer, variables) is None
         before = len(keras_optimizers.state(optimizer))
-        with keras_variables.unmirrored() if owned else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if owned:
+                stack.enter_context(keras_variables.unmirrored())
+            if rules.any_sharded(variables):  # A slot may start as a copy of its whole variable.
+                stack.enter_context(tf.device("CPU:0"))
             build()
         made = keras_optimizers.state(optimizer)[before:] if owned else []
         _outside_traces(lambda: self._place(optimizer, made))

@@ -1,4 +1,4 @@
-"""What is packed, who owns what, and why the rest is left out."""
+"""What is packed or sharded, who owns what, and why the rest is left out."""
 
 from __future__ import annotations
 
@@ -13,6 +13,9 @@ from shared_vars._tf import keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers.packer import Packer, nbytes
 from shared_vars.optimizers.plan import Unit
+from shared_vars.optimizers.slot_views import SlotView
+from shared_vars.variables import sharding
+from shared_vars.variables.sharded import SplitVariable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,15 @@ class Skip:
 
 
 @dataclasses.dataclass(frozen=True)
+class Parts:
+    """A variable that is cut along `axis`, with the bytes of each device's part."""
+
+    variable: str
+    axis: int
+    part_bytes: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class DeviceLoad:
     """What one device holds and does. `slot_bytes` is None until the optimizer is built."""
 
@@ -54,6 +66,8 @@ class PackingReport(reports.Printable):
     skipped: tuple[Skip, ...]
     devices: dict[str, DeviceLoad] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    sharded: tuple[Parts, ...] = ()
+    unsharded: tuple[Skip, ...] = ()
 
     @property
     def owners(self) -> dict[str, str]:
@@ -80,9 +94,12 @@ class PackingReport(reports.Printable):
         for skip in self.skipped:
             groups.setdefault((skip.reason, skip.owner), []).append(skip.variable)
         for (reason, device), names in groups.items():
-            rest = f" and {len(names) - 3} more" if len(names) > 3 else ""
             owner = f", owned by {_short(device)}" if device else ""
-            lines.append(f"  skipped {', '.join(names[:3])}{rest}: {reason}{owner}")
+            lines.append(f"  skipped {_some(names)}: {reason}{owner}")
+        if self.sharded:
+            size = sum(sum(each.part_bytes) for each in self.sharded)
+            lines.append(f"sharded {_some([x.variable for x in self.sharded])}: {size:,} bytes")
+        lines += [f"not sharded: {skip.variable}: {skip.reason}" for skip in self.unsharded]
         if len(self.devices) > 1:
             header = ("device", "weight bytes", "updates variables", "of bytes", "slot bytes")
             rows = [
@@ -93,13 +110,32 @@ class PackingReport(reports.Printable):
         return "\n".join(lines)
 
 
-def report_of(optimizer: Any, variables: Sequence[Any] = ()) -> PackingReport:
-    """An optimizer's report. One that is not built yet reports its plan for `variables`."""
+def report_of(
+    optimizer: Any, variables: Sequence[Any] = (), untrained: Sequence[Any] = ()
+) -> PackingReport:
+    """An optimizer's report. One that is not built yet reports its plan for `variables`.
+
+    Of the model's `untrained` weights, it says only whether they are sharded.
+    """
+    report = _report(optimizer, variables)
+    sharded, unsharded = [], []
+    for variable in (*(keras_optimizers.trained(optimizer) or variables), *untrained):
+        value, name = backing(variable), _name(variable)
+        if isinstance(value, SplitVariable):
+            sharded.append(Parts(name, value.cut.axis, value.cut.part_bytes(value.dtype)))
+        elif reason := sharding.reason_against(value):
+            unsharded.append(Skip(name, reason))
+    return dataclasses.replace(
+        report, sharded=tuple(dict.fromkeys(sharded)), unsharded=tuple(dict.fromkeys(unsharded))
+    )
+
+
+def _report(optimizer: Any, variables: Sequence[Any]) -> PackingReport:
     inner = keras_optimizers.inner_optimizers(optimizer)
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return report_of(inner[0], variables)
+        return _report(inner[0], variables)
     if inner and optimizer.built and all(each.built for each in inner):
-        return _combined([report_of(each) for each in inner])
+        return _combined([_report(each, ()) for each in inner])
 
     packer = keras_optimizers.extension(optimizer) or Packer(
         "the optimizer was neither made under a strategy of shared_vars that packs, nor given to "
@@ -113,25 +149,34 @@ def report_of(optimizer: Any, variables: Sequence[Any] = ()) -> PackingReport:
         plan = tuple(store.unit for store in packer.stores) or packer.plan(optimizer, variables)
 
     strategy = keras_optimizers.strategy_of(optimizer)
-    names = [getattr(variable, "path", variable.name) for variable in variables]
+    names = list(map(_name, variables))
     rows = keras_optimizers.slots(optimizer).values()
     buckets, skipped = [], {}
     loads: dict[str, list[Any]] = {}
     for unit in plan:
         first = values[unit.members[0]]
-        devices = tuple(copy.device for copy in strategy.experimental_local_results(first))
+        is_sharded = isinstance(first, SplitVariable)
+        copies = first.parts if is_sharded else strategy.experimental_local_results(first)
+        devices = tuple(copy.device for copy in copies)
         owner = None if unit.owner is None else devices[unit.owner]
         if unit.is_bucket:
             members = tuple(names[at] for at in unit.members)
             buckets.append(BucketReport(members, first.dtype.name, devices, unit.nbytes, owner))
         for at in unit.members:
             if reason := unit.reason or packer.apart.get(at):
-                skipped[at] = Skip(names[at], reason, owner)
-        slots = [row[at] for row in rows for at in unit.members if row[at] is not None]
-        work = len(unit.members), unit.nbytes, sum(nbytes(backing(slot)) for slot in slots)
-        for device in devices:
-            share = work if owner in (None, device) else (0, 0, 0)
-            loads.setdefault(device, []).append((unit.nbytes, *share))
+                in_parts = f"{reason}, and each device updates a part"
+                skipped[at] = (
+                    Skip(names[at], in_parts) if unit.is_part else Skip(names[at], reason, owner)
+                )
+        slots = [backing(row[at]) for row in rows for at in unit.members if row[at] is not None]
+        for position, device in enumerate(devices):
+            if unit.is_part and owner != device:
+                continue
+            updates = owner in (None, device)
+            held = unit.nbytes if unit.is_bucket else _bytes_on(position, first, True)
+            work = (len(unit.members), unit.nbytes) if updates else (0, 0)
+            kept = sum(_bytes_on(position, slot, updates) for slot in slots)
+            loads.setdefault(device, []).append((held, *work, kept))
 
     no_owners = None if refusal else packer.owner_reason(optimizer, variables)
     return PackingReport(
@@ -141,6 +186,22 @@ def report_of(optimizer: Any, variables: Sequence[Any] = ()) -> PackingReport:
         {device: _total(shares, optimizer.built) for device, shares in loads.items()},
         (f"Every device keeps all the slots: {no_owners}.",) if no_owners else (),
     )
+
+
+def _bytes_on(position: int, value: Any, has_whole: bool) -> int:
+    """What one device holds of a variable. `has_whole` decides for one that is not in parts."""
+    storage = value.storage if isinstance(value, SlotView) else value
+    if isinstance(storage, SplitVariable):
+        return nbytes(storage.parts[position])
+    return nbytes(value) if has_whole else 0
+
+
+def _name(variable: Any) -> str:
+    return getattr(variable, "path", variable.name)
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _total(shares: Sequence[Sequence[int]], built: bool) -> DeviceLoad:

@@ -7,6 +7,9 @@ import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+SMALLEST_SPLIT_BYTES = 1 << 20
+_SPLIT_SHARE = 4  # A variable is split if so many like it would be more than an owner's share.
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -36,29 +39,35 @@ class Candidate:
         kind: Only variables of one kind share a bucket.
         reason: Why it must stay out of every bucket, if it must.
         shape_key: Variables that are equal in this take the fewest ops to join and to split.
+        part_bytes: If its rule can update it in parts, the size of each owner's part.
+        is_sharded: Whether it lies in those parts already.
     """
 
     nbytes: int
     kind: Hashable = None
     reason: str | None = None
     shape_key: Any = ()
+    part_bytes: tuple[int, ...] = ()
+    is_sharded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
-    """One reduction and one update: of a bucket of small variables, or of a single variable.
+    """One reduction and one update: of a bucket of small variables, of a variable, or of a part.
 
     Attributes:
         members: The variables, by their position in the optimizer.
         nbytes: Their size together.
         reason: Why a single variable is in no bucket. A bucket has none.
         owner: The position of the device that keeps the slots and updates. None means all do.
+        is_part: Whether it is only the owner's part of its variable. Each owner then has one.
     """
 
     members: tuple[int, ...]
     nbytes: int
     reason: str | None = None
     owner: int | None = None
+    is_part: bool = False
 
     @property
     def is_bucket(self) -> bool:
@@ -80,9 +89,16 @@ def make_plan(candidates: Sequence[Candidate], options: Options, owners: int = 0
     limit = min(options.max_variable_bytes, options.bucket_bytes)
     units: list[Unit] = []
     kinds: dict[Hashable, list[int]] = {}
+    share = sum(candidate.nbytes for candidate in candidates) // max(owners, 1)
+    very_large = max(share // _SPLIT_SHARE, SMALLEST_SPLIT_BYTES)
     for index, candidate in enumerate(candidates):
         large = f"it is large (over {limit:,} bytes)" if candidate.nbytes > limit else None
-        if reason := candidate.reason or large:
+        reason = candidate.reason or large
+        splits = owners and (candidate.is_sharded or candidate.nbytes > very_large)
+        if reason and splits and candidate.part_bytes:
+            sizes = enumerate(candidate.part_bytes)
+            units += [Unit((index,), size, reason, owner, is_part=True) for owner, size in sizes]
+        elif reason:
             units.append(Unit((index,), candidate.nbytes, reason))
         else:
             kinds.setdefault(candidate.kind, []).append(index)
@@ -117,7 +133,8 @@ def _fill(sizes: dict[int, int], capacity: int) -> list[Unit]:
 def _assign_owners(units: list[Unit], owners: int) -> Plan:
     """Gives each unit, the largest first, to the device that has the fewest bytes so far."""
     loads = [0] * owners
-    for at in sorted(range(len(units)), key=lambda at: -units[at].nbytes):
+    whole = [at for at, unit in enumerate(units) if not unit.is_part]  # Parts load all alike.
+    for at in sorted(whole, key=lambda at: -units[at].nbytes):
         owner = loads.index(min(loads))
         loads[owner] += units[at].nbytes
         units[at] = dataclasses.replace(units[at], owner=owner)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,11 +14,12 @@ from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import rules
 from shared_vars.optimizers.packer import Packer
 from shared_vars.optimizers.storage import Store
+from shared_vars.variables.cuts import Cut
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """What one gradient of a step is for: some members of a bucket, or one variable alone.
+    """What one gradient of a step is for: some members of a bucket, or a unit that is no bucket.
 
     A member of a bucket is alone in a step in which its gradient cannot be laid beside the others.
     """
@@ -29,9 +30,16 @@ class Part:
 
 
 def gather_parts(
-    optimizer: Any, packer: Packer, gradients: Sequence[Any], variables: Sequence[Any]
+    optimizer: Any,
+    packer: Packer,
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    split: Callable[[Any, Cut], Sequence[Any]] = lambda gradient, cut: cut.split(gradient),
 ) -> tuple[list[Part], list[Any]]:
-    """A step's parts, and one replica's gradient for each. The gradients of a bucket are joined."""
+    """A step's parts, and one replica's gradient for each.
+
+    The gradients of a bucket are joined. That of a variable which is updated in parts is `split`.
+    """
     given = collections.defaultdict(list)
     for gradient, variable in zip(gradients, variables):
         sparse = isinstance(gradient, (tf.IndexedSlices, tf.SparseTensor))
@@ -39,9 +47,16 @@ def gather_parts(
             gradient if sparse else tf.convert_to_tensor(gradient)
         )
     parts, tensors = [], []
+    pieces: dict[int, list[Sequence[Any]]] = {}
     for store in packer.stores:
         joined = {}
         for index in filter(given.__contains__, store.variables):
+            if store.unit.is_part:
+                if index not in pieces:
+                    pieces[index] = [split(_dense_or_rows(x), store.cut) for x in given[index]]
+                parts += [Part(store, (index,))] * len(given[index])
+                tensors += [each[store.unit.owner or 0] for each in pieces[index]]
+                continue
             first, *repeats = given[index]
             if store.unit.is_bucket:
                 if optimizer.gradient_accumulation_steps:
@@ -60,6 +75,10 @@ def gather_parts(
             parts.append(Part(store, tuple(joined), joined=True))
             tensors.append(store.join(joined))
     return parts, tensors
+
+
+def _dense_or_rows(gradient: Any) -> Any:
+    return tf.sparse.to_dense(gradient) if isinstance(gradient, tf.SparseTensor) else gradient
 
 
 def sum_everywhere(gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
@@ -119,20 +138,31 @@ class Delivery:
             return tf.zeros(target.shape, target.dtype)
         return tf.zeros([tf.size(self.rows), *target.shape[1:]], target.dtype)
 
-    def write(self, value: tf.Tensor) -> None:
-        """Gives the current device's copies what the owner has read."""
-        if self.rows is None:
-            self.store.receive(value)
+
+def receive(deliveries: Sequence[Delivery], values: Sequence[tf.Tensor]) -> None:
+    """Gives the current device's copies what the owners have read."""
+    pieces = collections.defaultdict(list)
+    for delivery, value in zip(deliveries, values):
+        store, unit = delivery.store, delivery.store.unit
+        if delivery.rows is not None:
+            rows = (
+                delivery.rows + store.cut.start(unit.owner or 0) if unit.is_part else delivery.rows
+            )
+            backing(store.variable).scatter_update(tf.IndexedSlices(value, rows))
+        elif unit.is_part:
+            pieces[unit.members].append(value)
+            if len(pieces[unit.members]) == store.cut.count:
+                store.receive(store.cut.join(pieces[unit.members]))
         else:
-            backing(self.store.target).scatter_update(tf.IndexedSlices(value, self.rows))
+            store.receive(value)
 
 
 def deliveries(
     optimizer: Any, packer: Packer, parts: Sequence[Part], sums: Sequence[Any]
 ) -> list[Delivery]:
-    """All that a step with these gradients changes."""
+    """All that a step with these gradients changes in mirrored variables."""
     if rules.overwrites_with_averages(optimizer):
-        return [Delivery(store) for store in packer.stores]
+        return [Delivery(store) for store in packer.stores if not store.is_sharded]
     changed: dict[Store, Delivery] = {}
     for part, gradient in zip(parts, sums):
         store = part.store
@@ -140,7 +170,9 @@ def deliveries(
             isinstance(gradient, tf.IndexedSlices)
             and store not in changed
             and not store.unit.is_bucket
-            and rules.changes_only_given_rows(optimizer, store.target)
+            and not (store.unit.is_part and store.cut.axis)
+            and rules.changes_only_given_rows(optimizer, store.variable)
         )
-        changed[store] = Delivery(store, gradient.indices if by_rows else None)
+        if not store.is_sharded:
+            changed[store] = Delivery(store, gradient.indices if by_rows else None)
     return list(changed.values())

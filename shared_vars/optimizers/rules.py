@@ -12,6 +12,8 @@ import tensorflow as tf
 from shared_vars._tf import distribute, keras_optimizers
 from shared_vars.optimizers.plan import Options
 from shared_vars.settings import settings_of
+from shared_vars.variables.cuts import Cut
+from shared_vars.variables.sharded import SplitVariable
 
 OLDEST_KERAS = (3, 10)
 
@@ -78,6 +80,8 @@ def owner_reason(optimizer: Any, variables: Sequence[Any]) -> str | None:
         name = getattr(variable, "path", variable.name)
         if keras_optimizers.is_overwritten(variable):
             return f"'{name}' is overwritten with its gradient"
+        if isinstance(value, SplitVariable) and value.strategy is strategy:
+            continue
         if (
             not isinstance(value, tf.distribute.DistributedValues)
             or value.synchronization == tf.VariableSynchronization.ON_READ
@@ -87,8 +91,30 @@ def owner_reason(optimizer: Any, variables: Sequence[Any]) -> str | None:
     return None
 
 
-def bucket_reason(optimizer: Any, variable: Any, slots: Sequence[Any]) -> str | None:
-    """Whether a variable with these slots belongs in a bucket, if it is small."""
+def any_sharded(variables: Sequence[Any]) -> bool:
+    return any(isinstance(keras_optimizers.backing(x), SplitVariable) for x in variables)
+
+
+def cut_for_update(value: tf.Variable, strategy: Any) -> Cut | None:
+    """The parts in which a variable can be updated, if its rule is element-wise."""
+    if isinstance(value, SplitVariable):
+        return value.cut
+    if settings_of(strategy) is None or distribute.collective_ops(strategy.extended) is None:
+        return None
+    devices = strategy.extended.worker_devices
+    if len(devices) == 1 or share_memory(devices):
+        return None
+    is_reduced_whole = distribute.chooses_its_reductions(strategy.extended)
+    return None if is_reduced_whole else Cut.of(value.shape, len(devices))
+
+
+def share_memory(devices: Sequence[str]) -> bool:
+    """Whether a tensor goes from one device to another without being copied."""
+    return tf.DeviceSpec.from_string(devices[0]).device_type == "CPU"
+
+
+def elementwise_reason(optimizer: Any, variable: Any, slots: Sequence[Any]) -> str | None:
+    """Whether a variable with these slots can be updated in a bucket, or in parts."""
     value = keras_optimizers.backing(variable)
     if isinstance(optimizer, built_in(_WHOLE_VARIABLE)):
         return f"{type(optimizer).__name__} looks at a whole variable"

@@ -11,10 +11,11 @@ import tensorflow as tf
 from shared_vars import partition
 from shared_vars._tf import distribute, keras_optimizers, one_device
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.optimizers import joint_updates, reduction
+from shared_vars.optimizers import joint_updates, reduction, rules
 from shared_vars.optimizers.packer import Packer, viewed_slots
 from shared_vars.optimizers.reduction import Part
 from shared_vars.optimizers.update import Update
+from shared_vars.variables import sharded
 
 
 def on_every_device(
@@ -23,9 +24,9 @@ def on_every_device(
     """The step of a plan without owners. Keras reduces the joined gradients, if it has to."""
     parts, tensors = reduction.gather_parts(optimizer, packer, gradients, variables)
     update = Update(optimizer, packer.stores, parts, tensors)
-    keras_optimizers.with_each_copy(optimizer, [(s.target, s.load) for s in update.buckets])
+    keras_optimizers.with_each_copy(optimizer, [(s.target, s.load) for s in update.copied])
     update.run()
-    keras_optimizers.with_each_copy(optimizer, [(s.target, s.unload) for s in update.buckets])
+    keras_optimizers.with_each_copy(optimizer, [(s.target, s.unload) for s in update.copied])
 
 
 def on_owners(
@@ -33,12 +34,20 @@ def on_owners(
 ) -> None:
     """The step of a plan with owners. `scaler` is the LossScaleOptimizer around it, if any."""
     strategy = keras_optimizers.strategy_of(optimizer)
+    if one_device.is_tracing(strategy):
+        parts, tensors = reduction.gather_parts(
+            optimizer, packer, gradients, variables, partition.parts_of
+        )
+        _OwnedStep(strategy, optimizer, packer, scaler, parts).hand_over(tensors)
+        return
     parts, tensors = reduction.gather_parts(optimizer, packer, gradients, variables)
     step = _OwnedStep(strategy, optimizer, packer, scaler, parts)
-    if one_device.is_tracing(strategy):
-        step.hand_over(tensors)
-    elif not distribute.in_replica_of(strategy):
+    if not distribute.in_replica_of(strategy):
         step.update_all(tensors)
+    elif rules.any_sharded(keras_optimizers.trained(optimizer)):
+        # Every replica reads every part, so none may be updated before all have come this far.
+        sharded.require_meeting("the optimizer steps")
+        joint_updates.meet(step.reduce_and_update, tensors)
     elif joint_updates.possible():
         joint_updates.submit(
             joint_updates.JointUpdate(step.reduce_and_update, step.used()), tensors
@@ -62,7 +71,7 @@ class _OwnedStep:
         return scalars + [v for store in self.packer.stores for v in store.resources()]
 
     def hand_over(self, gradients: Sequence[Any]) -> None:
-        """In a trace for one device, leaves the step to the partitioner, which brings each whole
+        """In a trace for one device, leaves the step to the partitioner, which brings each summed
         gradient to its owner."""
         flat = [tf.nest.flatten(x, expand_composites=True) for x in gradients]
         owners = [
@@ -102,9 +111,13 @@ class _OwnedStep:
                 values.append(delivery.read())
         for device in devices:
             with distribute.as_device(self.strategy, device):
-                for delivery, value in zip(deliveries, values):
-                    if delivery.store.unit.is_bucket or delivery.store.unit.owner != device:
-                        delivery.write(value)
+                due = [
+                    at
+                    for at, each in enumerate(deliveries)
+                    if each.store.is_copied or each.store.unit.owner != device
+                ]
+                reduction.receive([deliveries[at] for at in due], [values[at] for at in due])
+                self._constrain_whole(device, measured)
 
     def update_in_replica(self, tensors: Sequence[Any]) -> None:
         """Does one device's share where there is no `merge_call`, with all-reduces both ways."""
@@ -127,8 +140,23 @@ class _OwnedStep:
             ]
         values = replica.all_reduce("SUM", shares)
         with distribute.as_device(self.strategy, device):
-            for delivery, value in zip(deliveries, values):
-                delivery.write(value)
+            reduction.receive(deliveries, values)
+            self._constrain_whole(device, measured)
+
+    def _constrain_whole(self, device: int, measured: tf.Tensor | None) -> None:
+        """Applies the constraints of variables that were updated in parts. One device does it for
+        a sharded variable, and each for its own copy of a mirrored one."""
+        for store in (part.store for part in self.parts):
+            if not store.unit.is_part or store.unit.owner != device:
+                continue
+            variable, by = store.variable, store.unit.members[0] % store.cut.count
+            if variable.constraint is not None and (by == device or not store.is_sharded):
+                value = variable.constraint(variable)
+                if (
+                    self.scaler is not None and measured is not None
+                ):  # It may have skipped the step.
+                    value = tf.where(tf.equal(measured[0], 0), value, variable)
+                variable.assign(value)
 
     def _prepare(self, device: int, sums: Sequence[Any]) -> tuple[Update, tf.Tensor | None]:
         stores = [store for store in self.packer.stores if store.unit.owner == device]
@@ -140,6 +168,6 @@ class _OwnedStep:
 
     def _run(self, device: int, update: Update, measured: tf.Tensor | None) -> None:
         with distribute.as_device(self.strategy, device):
-            for bucket in update.buckets:
-                bucket.load()
+            for store in update.copied:
+                store.load()
             update.run(self.scaler, measured)

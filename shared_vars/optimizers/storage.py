@@ -9,15 +9,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
-from shared_vars._tf import keras_optimizers, keras_variables
+from shared_vars._tf import keras_optimizers, keras_variables, keras_weights
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.optimizers import layout
+from shared_vars.optimizers import layout, rules
 from shared_vars.optimizers.plan import Unit
 from shared_vars.optimizers.slot_views import SlotView
+from shared_vars.variables.cuts import Cut
+from shared_vars.variables.sharded import SplitVariable, host_of
 
 
 class Store:
@@ -28,8 +30,10 @@ class Store:
         variables: Its variables by their position in the optimizer, in the order of `layout`.
         decays: Whether weight decay applies to them.
         layout: How they lie end to end in a bucket.
-        target: What the rule updates: the single variable, or a vector that holds a bucket's
-            values for the length of a step.
+        is_sharded: Whether its variable is sharded.
+        cut: If the unit is a part, how its variable is cut.
+        target: What the rule updates: the single variable, a sharded one's part, or a copy that
+            holds the values of a bucket or of a mirrored variable's part for the length of a step.
         slots: For each of the optimizer's lists of slots, the slot of `target`.
     """
 
@@ -48,6 +52,11 @@ class Store:
         ]
         rows = {name: [row[index] for index in order] for name, row in slots.items()}
         self.decays = keras_optimizers.decays(optimizer, trained[order[0]])
+        self.is_sharded = rules.any_sharded(self._values)
+        self._slots_in_parts: list[SplitVariable] = []
+        if unit.is_part:
+            self._take_part(optimizer, {name: row[0] for name, row in rows.items()})
+            return
         if not unit.is_bucket:
             self.target = trained[order[0]]
             self.slots = {name: self._move_to_owner(row[0]) for name, row in rows.items()}
@@ -73,6 +82,16 @@ class Store:
             for index, slot in zip(order, row):
                 self._replace_with_view(slot, vector, self._spans[index])
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether `target` is a copy, which must be loaded before an update."""
+        return self.unit.is_bucket or (self.unit.is_part and not self.is_sharded)
+
+    @property
+    def variable(self) -> Any:
+        """The variable of a unit that is no bucket."""
+        return self.variables[self.unit.members[0]]
+
     def member(self, index: int, vector: Any) -> SlotView:
         """One variable's part of this bucket's `target`, or of one of its `slots`."""
         shape = tuple(self.variables[index].shape)
@@ -94,7 +113,11 @@ class Store:
         return tf.repeat([index in chosen for index in self._spans], sizes)
 
     def load(self) -> None:
-        """Fills a bucket's vectors on the current device, before its update."""
+        """Fills the copies on the current device, before their update."""
+        if self.unit.is_part:
+            parts = self.cut.split(tf.convert_to_tensor(self._values[0]))
+            keras_variables.assign_here(backing(self.target), parts[self.unit.owner or 0])
+            return
         for vector, parts in self._copied:
             keras_variables.assign_here(vector, self.layout.join(list(map(backing, parts))))
 
@@ -104,16 +127,43 @@ class Store:
             self._split_into(tf.convert_to_tensor(vector), parts)
 
     def receive(self, value: tf.Tensor) -> None:
-        """Gives the current device's copies the value of the owner's `target`."""
+        """Gives the current device's copies the new value of the bucket or the whole variable."""
         if self.unit.is_bucket:
             self._split_into(value, self._values)
         else:
             keras_variables.assign_here(self._values[0], value)
 
     def resources(self) -> list[tf.Variable]:
-        """Every real variable that an update of this unit uses."""
+        """Every variable that an update of this unit uses. A sharded one stands for its parts."""
+        if self.unit.is_part:
+            copy = [backing(self.target)] if self.is_copied else []
+            return [*self._values, *self._slots_in_parts, *copy]
         own = [slot for slot in (self.target, *self.slots.values()) if slot is not None]
         return [*self._values, *map(backing, own)]
+
+    def _take_part(self, optimizer: Any, slots: Mapping[str, Any]) -> None:
+        """The store of the first part cuts the slots up, and the others find them so."""
+        value, owner = self._values[0], self.unit.owner or 0
+        self.cut = cast(Cut, rules.cut_for_update(value, self._strategy))
+        if self.is_sharded:
+            part = value.parts[owner]
+        else:
+            shape = self.cut.part_shape(owner)
+            part = self._new_variable("part_values", lambda: tf.zeros(shape, value.dtype))
+        self.target = keras_optimizers.as_keras(optimizer, part)
+        self.slots = {}
+        for name, slot in slots.items():
+            storage = backing(slot).storage if owner else self._shard(slot, self.cut)
+            self._slots_in_parts.append(storage)
+            self.slots[name] = keras_optimizers.as_keras(optimizer, storage.parts[owner])
+
+    def _shard(self, slot: Any, cut: Any) -> SplitVariable:
+        with tf.device(host_of(self._strategy)):
+            value, name = backing(slot).read_value(), backing(slot).name.partition(":")[0]
+        storage = SplitVariable(self._strategy, value, cut, name)
+        self._replace_with_view(slot, storage, None)
+        keras_weights.specialize(slot)
+        return storage
 
     def _split_into(self, vector: tf.Tensor, variables: Sequence[Any]) -> None:
         for variable, part in zip(variables, self.layout.split(vector)):
@@ -122,6 +172,8 @@ class Store:
     def _move_to_owner(self, slot: Any) -> Any:
         if slot is None or self.unit.owner is None:
             return slot
+        if self.is_sharded and slot.shape == self._values[0].shape:
+            return keras_variables.with_value(slot, self._shard(slot, self._values[0].cut))
         storage = self._new_variable(backing(slot).name, lambda: backing(slot).read_value())
         kept = keras_variables.with_value(slot, storage)
         self._replace_with_view(slot, storage, None)

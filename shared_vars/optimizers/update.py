@@ -25,8 +25,8 @@ class Update:
     """One step for some stores, given the gradient of each of their parts.
 
     Attributes:
-        buckets: The buckets that the caller must load before `run`, and copy back after it. Any
-            other is used by the rule alone, and `run` loads and unloads it around its update.
+        copied: The stores that the caller must load before `run`, and copy back after it. Any other
+            bucket is used by the rule alone, and `run` loads and unloads it around its update.
     """
 
     def __init__(
@@ -40,11 +40,12 @@ class Update:
         self._parts, self._gradients = list(parts), list(gradients)
         self._fused = FusedAdam(optimizer)
         self._global_norm: tf.Tensor | None = None
+        self._norms: dict[int, tf.Tensor] = {}  # By a gradient's position, its whole variable's.
         self._latest: dict[str, tf.Tensor] = {}  # By device, the bucket that was updated last.
         used = {part.store for part in parts if not _is_loaded_by_its_update(part)}
         # Keras uses averages and accumulators outside the rule.
         everything = optimizer.use_ema or optimizer.gradient_accumulation_steps
-        self.buckets = [s for s in stores if s.unit.is_bucket and (everything or s in used)]
+        self.copied = [s for s in stores if s.is_copied and (everything or s in used)]
 
         units = {store: self._entry_of_unit(store) for store in stores}
         self._entries = [
@@ -72,31 +73,36 @@ class Update:
         self._attach_constraints()
 
     def measure(self, scaler: Any) -> tf.Tensor | None:
-        """This device's terms of the two totals that loss scaling and `global_clipnorm` need.
+        """This device's terms of the totals that loss scaling and clipping need, or None.
 
-        They are 1 if a gradient is not finite, and the squared norm. Without either, it is None.
+        The first is 1 if a gradient is not finite. The others are squared norms: of all gradients
+        for `global_clipnorm`, and for `clipnorm` of each that is a part of a variable's.
         """
-        optimizer, clipped = self._optimizer, self._clips_globally()
+        optimizer, cut = self._optimizer, self._parts_to_clip()
+        clipped = range(len(self._gradients)) if self._clips_globally() else cut
         if scaler is None and not clipped:
             return None
         failed = (
             0.0 if scaler is None else tf.cast(~scaler.check_finite(self._gradients), "float32")
         )
-        squares = [tf.zeros([])]
-        for gradient, entry in zip(self._gradients, self._entries) if clipped else ():
+        squares = []
+        for gradient, entry in ((self._gradients[at], self._entries[at]) for at in clipped):
             scale = optimizer.loss_scale_factor if scaler is None else scaler.dynamic_scale
             gradient = gradient if scale is None else keras.ops.divide(gradient, scale)
             if steps := optimizer.gradient_accumulation_steps:
                 gradient = (gradient + keras_optimizers.accumulator(entry.slots)) / steps
             values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
             squares.append(2 * tf.nn.l2_loss(tf.cast(values, tf.float32)))
-        return tf.stack([failed, tf.add_n(squares)])
+        return tf.stack([failed, *(squares if cut else [tf.add_n([tf.zeros([]), *squares])])])
 
     def run(self, scaler: Any = None, measured: tf.Tensor | None = None) -> None:
         """Takes the step. `measured` is the sum of `measure` over the devices, if they share it."""
         variables = [entry.variable for entry in self._entries]
         if measured is not None and self._clips_globally():
             self._global_norm = tf.sqrt(measured[1])
+        elif measured is not None:
+            cut = enumerate(self._parts_to_clip(), 1)
+            self._norms = {at: tf.sqrt(measured[place]) for place, at in cut}
         if scaler is None or measured is None:
             self._stand_in.apply(self._gradients, variables)
         else:
@@ -108,9 +114,14 @@ class Update:
     def _clips_globally(self) -> bool:
         return (self._optimizer.global_clipnorm or 0) > 0 and not self._optimizer.clipnorm
 
+    def _parts_to_clip(self) -> Sequence[int]:
+        """The gradients whose norm takes in other devices' parts. All list them in one order."""
+        clips = (self._optimizer.clipnorm or 0) > 0
+        return [at for at, part in enumerate(self._parts) if clips and part.store.unit.is_part]
+
     def _entry_of_unit(self, store: Store) -> Entry:
         if not store.unit.is_bucket:
-            decays = keras_optimizers.decays(self._optimizer, store.target)
+            decays = keras_optimizers.decays(self._optimizer, store.variable)
             return Entry(store.target, store.unit.members[0], store.slots, decays)
         return Entry(keras_variables.with_value(store.target), None, store.slots, store.decays)
 
@@ -155,6 +166,9 @@ class Update:
             for part, gradient in zip(self._parts, gradients)
         ]
         clipped = tf.nest.pack_sequence_as(pieces, list(clip(tf.nest.flatten(pieces))))
+        for at, norm in self._norms.items():
+            limit = self._optimizer.clipnorm
+            clipped[at] = [_scaled(gradients[at], limit / tf.maximum(norm, limit))]
         return [
             part.store.layout.join(some) if part.joined else some[0]
             for part, some in zip(self._parts, clipped)
@@ -166,7 +180,7 @@ class Update:
         if not self._parts:
             return
         part, entry = self._by_key[keras_optimizers.key(self._optimizer, variable)]
-        if not part.joined or part.store in self.buckets:
+        if not part.joined or part.store in self.copied:
             self._decay_and_apply(rule, part, entry, gradient, variable, rate)
             return
         # Taking one bucket at a time keeps only that one's copies and temporaries in memory.
@@ -189,6 +203,9 @@ class Update:
             vectors = [variable, *map(backing, keras_optimizers.of_the_rule(store.slots))]
             kept = [(vector, tf.identity(vector)) for vector in vectors]
 
+        if store.is_sharded and store.unit.is_part:
+            # After a lookup, TensorFlow would copy the whole part for each dense read or write.
+            tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
         if entry.decays and not keras_optimizers.has_own_decay(self._optimizer):
             decay, lr = (tf.cast(x, variable.dtype) for x in (self._optimizer.weight_decay, rate))
             value = tf.convert_to_tensor(variable)
@@ -202,6 +219,13 @@ class Update:
         present = store.mask(part.indices) if kept else None
         for vector, before in kept:
             vector.assign(tf.where(present, tf.convert_to_tensor(vector), before))
+
+
+def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
+    factor = tf.cast(factor, gradient.dtype)
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values * factor, gradient.indices, gradient.dense_shape)
+    return gradient * factor
 
 
 def _is_loaded_by_its_update(part: Part) -> bool:

@@ -143,7 +143,7 @@ def test_central_storage_clips_the_whole_gradient():
 
 def test_float8_layers_keep_the_largest_magnitudes_of_all_replicas(monkeypatch):
     """Their "gradients" are no sums. Their trace must also get by without Grappler."""
-    monkeypatch.setattr("shared_vars.shared_traces.optimized_once.FEWEST_OPS", 0)
+    monkeypatch.setattr("shared_vars.optimized_once.FEWEST_OPS", 0)
 
     def largest_input(on):
         with training.strategy(on).scope():
