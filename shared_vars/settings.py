@@ -18,6 +18,7 @@ class Settings:
     pack: bool
     trace_once: bool
     step_written_for: str | None
+    shard: bool = False
 
     @classmethod
     def of(
@@ -28,6 +29,7 @@ class Settings:
         pack: bool | None = None,
         trace_once: bool | None = None,
         step_written_for: str | None = None,
+        shard: bool = False,
     ) -> Settings:
         """Checks the arguments. If None, `pack` follows `like_one_device`; `trace_once` is off."""
         switches = {
@@ -35,6 +37,7 @@ class Settings:
             "sync_batch_norm": False if sync_batch_norm is None else sync_batch_norm,
             "pack": like_one_device if pack is None else pack,
             "trace_once": False if trace_once is None else trace_once,
+            "shard": shard,
         }
         for name, value in switches.items():
             if not isinstance(value, bool):
@@ -45,6 +48,9 @@ class Settings:
                 f"not {step_written_for!r}."
             )
         pack, trace_once = switches["pack"], switches["trace_once"]
+        if shard and not (like_one_device and pack):
+            raise ValueError("shard=True needs like_one_device=True and pack=True.")
+        trace_once = trace_once and not shard  # A shared trace cannot stop for the other replicas.
         return cls(
             checked_mode(merge),
             like_one_device,
@@ -52,6 +58,7 @@ class Settings:
             pack,
             trace_once,
             step_written_for,
+            shard,
         )
 
 

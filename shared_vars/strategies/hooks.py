@@ -24,7 +24,8 @@ from shared_vars.settings import Settings
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies.multi_worker import hooks as workers
 from shared_vars.strategies.traced_runs import TracedRuns
-from shared_vars.variables import mirrored_variables, replica_writes
+from shared_vars.variables import mirrored_variables, replica_writes, sharding
+from shared_vars.variables.sharded import SplitVariable, as_destination
 
 
 def install(extended: Any, settings: Settings) -> None:
@@ -33,6 +34,8 @@ def install(extended: Any, settings: Settings) -> None:
     if distribute.collective_ops(extended) is not None:
         mix_in(extended, _MirroredStrategy)
         distribute.watch_traces(_on_trace)
+    elif settings.shard:
+        raise ValueError("shard=True needs a strategy that mirrors its variables.")
     if isinstance(extended._container_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
         mix_in(extended, _SeveralWorkers)
     extended.shared_vars_settings = settings
@@ -66,7 +69,10 @@ class _AnyStrategy:
             # It outlives the strategy, and serves code that runs under another or none.
             return next_creator(**{**kwargs, "distribute_strategy": None})
         _adopt_builders(self._container_strategy())
-        variable = super()._create_variable(next_creator, **kwargs)  # type: ignore[misc]
+        create = functools.partial(super()._create_variable, next_creator)  # type: ignore[misc]
+        if self.shared_vars_settings.shard:
+            create = functools.partial(sharding.create, self._container_strategy(), create)
+        variable = create(**kwargs)
         if isinstance(self, _MirroredStrategy):
             func_graphs.link_handles(variable)
             mirrored_variables.specialize(variable)
@@ -87,10 +93,13 @@ class _AnyStrategy:
 
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
         stock = super()._reduce_to  # type: ignore[misc]
-        return collectives.reduce_to(self, stock, reduce_op, value, destinations, options)
+        return collectives.reduce_to(
+            self, stock, reduce_op, value, as_destination(destinations), options
+        )
 
     def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> Any:
         stock = super()._batch_reduce_to  # type: ignore[misc]
+        pairs = [(value, as_destination(target)) for value, target in pairs]
         return collectives.batch_reduce_to(self, stock, reduce_op, pairs, options)
 
     def _use_merge_call(self: Any) -> bool:
@@ -139,6 +148,10 @@ class _MirroredStrategy:
         if nested.applies(self):
             return nested.all_reduce(self, reduce_op, value, options)
         return super()._replica_ctx_all_reduce(reduce_op, value, options)  # type: ignore[misc]
+
+    def _validate_colocate_with_variable(self, variable: Any) -> None:
+        if not isinstance(variable, SplitVariable):
+            super()._validate_colocate_with_variable(variable)  # type: ignore[misc]
 
     def _update(self: Any, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         is_for_one = one_device.is_tracing(self._container_strategy())

@@ -37,6 +37,7 @@ class StrategyMixin:
             the step's Python does the same for every replica, and has no effect that counts.
         step_written_for: "one_device" or "replicas", to say how Keras's steps are written. If None,
             it is found out for each step.
+        shard: Whether each device keeps only a part of each large weight, and of its slots.
     """
 
     extended: Any
@@ -56,12 +57,13 @@ class StrategyMixin:
         pack: bool | None = None,
         trace_once: bool | None = None,
         step_written_for: str | None = None,
+        shard: bool = False,
         **kwargs: Any,
     ) -> None:
         if not isinstance(self, tf.distribute.Strategy):
             raise TypeError("StrategyMixin must be combined with a tf.distribute.Strategy class.")
         settings = Settings.of(
-            merge, like_one_device, sync_batch_norm, pack, trace_once, step_written_for
+            merge, like_one_device, sync_batch_norm, pack, trace_once, step_written_for, shard
         )
         collectives.reserve_group_keys(self)
         super().__init__(*args, **kwargs)
