@@ -22,6 +22,7 @@ SUITES = (
     "rewrites",
     "saved_models",
     "packing",
+    "sharding",
     "multi_worker",
     "plot",
 )

@@ -15,6 +15,12 @@ def test_digits_are_learnt(name):
     assert re.search(evidence, output)
 
 
+def test_recommender():
+    output = run_python("examples/recommender.py", "--replicas=4", "--epochs=3")
+    assert "sharded vectors/embeddings: 33,554,432 bytes" in output
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", output)[1]) > 80
+
+
 def test_wrong_weights():
     output = run_python("examples/wrong_weights.py", "--backbone=5", "--head=3")
     assert re.search(r"TensorFlow: +\[15.0, 25.0", output)
