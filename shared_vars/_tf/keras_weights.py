@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.util import dispatch
 
 from shared_vars._tf import anchors
 from shared_vars._tf.classes import added, mix_in
@@ -33,6 +34,7 @@ def specialize(weight: Any) -> None:
 @functools.cache
 def _answer_shape_without_reading() -> None:
     """Keras's lookup calls `tf.shape` on the table, and in an eager call that would read it."""
+    dispatch.register_dispatchable_type(_InParts)
 
     @tf.experimental.dispatch_for_api(tf.shape, {"input": _InParts})
     def shape(input: Any, out_type: Any = None, name: Any = None) -> tf.Tensor:

@@ -8,7 +8,9 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 SMALLEST_SPLIT_BYTES = 1 << 20
-_SPLIT_SHARE = 4  # A variable is split if so many like it would be more than an owner's share.
+_BUSIEST = (
+    1.25  # Times an even share. That owner's link then carries under 1.2 times a ring's bytes.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,22 +82,37 @@ Plan = tuple[Unit, ...]
 def make_plan(candidates: Sequence[Candidate], options: Options, owners: int = 0) -> Plan:
     """Fills buckets in order, and gives each unit to one of `owners` devices, if there are any.
 
+    Sharded variables are updated in parts. So are the largest others, until the owners are even.
     Nothing but the arguments goes into it, so all workers arrive at the same plan.
 
     >>> plan = make_plan([Candidate(size) for size in (10, 900, 10, 500)], Options(100), owners=2)
     >>> [(unit.members, unit.owner) for unit in plan]
     [((0, 2), 1), ((1,), 0), ((3,), 1)]
     """
+    split = {at for at, candidate in enumerate(candidates) if candidate.is_sharded}
+    plan = _plan(candidates, options, owners, split if owners else set())
+    for at in sorted(range(len(candidates)), key=lambda at: -candidates[at].nbytes):
+        if not owners or candidates[at].nbytes < SMALLEST_SPLIT_BYTES or _is_even(plan, owners):
+            break
+        if candidates[at].part_bytes and at not in split:
+            split.add(at)
+            plan = _plan(candidates, options, owners, split)
+    return plan
+
+
+def _is_even(plan: Plan, owners: int) -> bool:
+    loads = [sum(unit.nbytes for unit in plan if unit.owner == at) for at in range(owners)]
+    return max(loads) <= _BUSIEST * sum(loads) / owners
+
+
+def _plan(candidates: Sequence[Candidate], options: Options, owners: int, split: set[int]) -> Plan:
     limit = min(options.max_variable_bytes, options.bucket_bytes)
     units: list[Unit] = []
     kinds: dict[Hashable, list[int]] = {}
-    share = sum(candidate.nbytes for candidate in candidates) // max(owners, 1)
-    very_large = max(share // _SPLIT_SHARE, SMALLEST_SPLIT_BYTES)
     for index, candidate in enumerate(candidates):
         large = f"it is large (over {limit:,} bytes)" if candidate.nbytes > limit else None
         reason = candidate.reason or large
-        splits = owners and (candidate.is_sharded or candidate.nbytes > very_large)
-        if reason and splits and candidate.part_bytes:
+        if reason and index in split and candidate.part_bytes:
             sizes = enumerate(candidate.part_bytes)
             units += [Unit((index,), size, reason, owner, is_part=True) for owner, size in sizes]
         elif reason:

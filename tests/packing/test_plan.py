@@ -35,3 +35,12 @@ def test_an_embedding_that_is_half_the_model_has_a_device_to_itself():
     plan = make_plan([*[Candidate(10**6)] * 12, Candidate(12 * 10**6)], Options(), owners=4)
     assert [sum(unit.owner == owner for unit in plan) for owner in range(4)] == [1, 4, 4, 4]
     assert plan[-1].owner == 0
+
+
+def test_variables_are_split_only_until_the_owners_are_even():
+    def split(*sizes):
+        candidates = [Candidate(size << 20, part_bytes=(size << 18,) * 4) for size in sizes]
+        return {unit.members[0] for unit in make_plan(candidates, Options(), 4) if unit.is_part}
+
+    assert split(4, 4, 4, 4) == set()
+    assert split(4, 40, 4, 4, 4) == {1}

@@ -28,6 +28,7 @@ _PASS_HANDLES_ON = (*_REGIONS, "Identity", "IdentityN", "Assert")
 # What these make of a weight is as large as the weight, and cheaper to make again than to keep.
 _REPEATED = (
     "Abs",
+    "AddN",
     "Cast",
     "ExpandDims",
     "Mul",
@@ -150,50 +151,54 @@ class _Weight(Value):
 
     Attributes:
         handle: The variable.
-        make: Gathers the variable, and returns this tensor.
         is_plain: Whether it is the variable's value itself.
     """
 
     def __init__(
-        self, program: Program, handle: Handle, kept: Any, make: Callable[[], Any], is_plain: bool
+        self, program: Program, handle: Handle, kept: Any, of: Callable[[Any], Any] | None = None
     ) -> None:
-        """`kept` is the tensor as of now. It is computed only for a use after a later write."""
+        """`of` is the function. `kept`, its result as of now, serves uses after a later write."""
         super().__init__(program, kept.dtype, Facts(), WHOLE, kept)
-        self.handle, self.make, self.is_plain = handle, make, is_plain
+        self.handle, self.is_plain, self._of = handle, of is None, of
         self._write = program.last_write(handle)
-        self._given: dict[Any, Any] = {}
+        self._by_use: dict[Any, Any] = {}
+        self._by_gather: dict[Any, Any] = {}
 
     @property
     def is_current(self) -> bool:
         return self.program.last_write(self.handle) is self._write
 
+    def of(self, gathered: Any) -> Any:
+        """This tensor, computed from one gather of the variable."""
+        if gathered.op not in self._by_gather:
+            self._by_gather[gathered.op] = self._of(gathered) if self._of else gathered
+        return self._by_gather[gathered.op]
+
     def get(self, layout: Layout, need: Need) -> Any:
         if layout is not WHOLE or not self.is_current:
             return super().get(layout, need)
-        if need.cause not in self._given:
+        if need.cause not in self._by_use:
+            queue = _queue_of(self.program)
+            queue.gathers.append(_add_gather(self.program, self.handle, queue.use_before_last()))
             with self.program.building():
-                self._given[need.cause] = self.make()
-            _queue_of(self.program).given_out.append(self._given[need.cause])
-        return self._given[need.cause]
+                self._by_use[need.cause] = self.of(queue.gathers[-1].outputs[0])
+            queue.given_out.append(self._by_use[need.cause])
+        return self._by_use[need.cause]
 
 
 def _read(node: Node, handle: Handle) -> Value:
     # A loop's body would gather in every turn, and its gradient would keep all those copies.
     program = node.program if handle.is_written_in_region else handle.program
+    return _Weight(program, handle, _add_gather(program, handle, []).outputs[0])
+
+
+def _add_gather(program: Program, handle: Handle, earlier: Sequence[Any]) -> Joint:
+    """A step that gives every device the whole variable, once all have computed `earlier`."""
     variable = handle.variable
-
-    def gather(earlier: Sequence[Any]) -> Joint:
-        joint = Joint(earlier, functools.partial(_gather, variable))
-        program.add(joint, [(variable.dtype, variable.shape)])
-        program.order(joint, [handle], ())
-        return joint
-
-    def in_turn() -> Any:
-        queue = _queue_of(program)
-        queue.gathers.append(gather(queue.use_before_last()))
-        return queue.gathers[-1].outputs[0]
-
-    return _Weight(program, handle, gather([]).outputs[0], in_turn, is_plain=True)
+    joint = Joint(earlier, functools.partial(_gather, variable))
+    program.add(joint, [(variable.dtype, variable.shape)])
+    program.order(joint, [handle], ())
+    return joint
 
 
 def _gather(variable: SplitVariable, mesh: Any, earlier: Parts) -> Parts:
@@ -208,30 +213,57 @@ def _gather(variable: SplitVariable, mesh: Any, earlier: Parts) -> Parts:
 
 def _from_weight(node: Node) -> list[Value] | None:
     """A lookup in a value that was read, or a cheap function of one."""
-    weight, *more = (x for x in node.inputs if isinstance(x, _Weight))
-    if more or not weight.is_current or weight.program is not node.program:
-        return None
-    if node.op.type == "GatherV2":
-        axis = node.inputs[2]
-        by_rows = (
-            axis.is_constant and axis.facts.entries.item() == 0 and not node.attr("batch_dims")
-        )
-        return [_look_up(node, weight.handle)] if weight.is_plain and by_rows else None
-    others = [x for x in node.inputs if x is not weight]
-    if node.op.type not in _REPEATED or any(
-        x.layout is not WHOLE or x.gathered or x.likely_size() >= weight.likely_size()
-        for x in others
+    kind, weights = node.op.type, [x for x in node.inputs if isinstance(x, _Weight)]
+    first, others = weights[0], [x for x in node.inputs if not isinstance(x, _Weight)]
+    if not all(x.is_current and x.program is node.program for x in weights) or any(
+        x.handle is not first.handle for x in weights
     ):
         return None
-    tensors = [None if x is weight else x.get(WHOLE, node.need) for x in node.inputs]
+    if kind == "GatherV2":
+        axis = node.inputs[2]
+        by_rows = axis.is_constant and axis.facts.entries.item() == 0
+        is_lookup = first.is_plain and by_rows and not node.attr("batch_dims")
+        return [_look_up(node, first.handle)] if is_lookup else None
+    if kind == "AddN" and others and all(x.layout is PARTIAL for x in others):
+        return [_with_penalty(node, [x.get(PARTIAL, node.need) for x in others], weights)]
+    inputs = [_unrepeated(x, first) if kind == "Mul" else x for x in node.inputs]
+    if kind not in _REPEATED or not all(x in weights or _is_small(x, first) for x in inputs):
+        return None
+    sources = [x if x in weights else x.get(WHOLE, node.need) for x in inputs]
 
-    def of(tensor: Any) -> Any:
-        return node.copy([tensor if x is None else x for x in tensors]).outputs[0]
+    def applied(tensor_of: Callable[[_Weight], Any]) -> Any:
+        tensors = [tensor_of(x) if isinstance(x, _Weight) else x for x in sources]
+        return node.copy(tensors).outputs[0]
 
-    kept = of(weight.forms[WHOLE])
+    kept = applied(lambda x: x.forms[WHOLE])
     if not kept.shape.is_fully_defined():
         return None
-    return [_Weight(node.program, weight.handle, kept, lambda: of(weight.make()), is_plain=False)]
+    return [_Weight(node.program, first.handle, kept, lambda whole: applied(lambda x: x.of(whole)))]
+
+
+def _is_small(value: Value, weight: _Weight) -> bool:
+    is_everywhere = value.layout is WHOLE and not value.gathered
+    return is_everywhere and value.likely_size() < weight.likely_size()
+
+
+def _unrepeated(factor: Value, weight: _Weight) -> Value:
+    """The gradient of a penalty's sum repeats one number in the weight's shape. This finds it."""
+    node = factor.origin
+    if node is None or node.op.type not in ("BroadcastTo", "Tile") or factor.dims != weight.dims:
+        return factor
+    number = node.inputs[0]
+    return number if number.dims is not None and set(number.dims) <= {1} else factor
+
+
+def _with_penalty(node: Node, shares: Sequence[Any], penalties: Sequence[_Weight]) -> Value:
+    """A gradient and its penalties' gradients, added as soon as it exists.
+
+    A tape adds them up after the whole backward pass, and that must not be this gather's turn.
+    """
+    (gathered,) = _add_gather(node.program, penalties[0].handle, shares).outputs
+    penalty, is_first = tf.add_n([x.of(gathered) for x in penalties]), node.program.share.index < 1
+    once = tf.where(is_first, penalty, tf.zeros([], penalty.dtype))  # Full zeros would be kept.
+    return node.result(0, PARTIAL, tf.add_n([*shares, once]))
 
 
 def _look_up(node: Node, handle: Handle) -> Value:
