@@ -261,9 +261,9 @@ def _with_penalty(node: Node, shares: Sequence[Any], penalties: Sequence[_Weight
     A tape adds them up after the whole backward pass, and that must not be this gather's turn.
     """
     (gathered,) = _add_gather(node.program, penalties[0].handle, shares).outputs
-    penalty, is_first = tf.add_n([x.of(gathered) for x in penalties]), node.program.share.index < 1
-    once = tf.where(is_first, penalty, tf.zeros([], penalty.dtype))  # Full zeros would be kept.
-    return node.result(0, PARTIAL, tf.add_n([*shares, once]))
+    # Every replica adds a fraction. Grappler would keep the zeros of those that added nothing.
+    fraction = tf.add_n([x.of(gathered) for x in penalties]) / node.program.share.replicas
+    return node.result(0, PARTIAL, tf.add_n([*shares, fraction]))
 
 
 def _look_up(node: Node, handle: Handle) -> Value:
