@@ -11,7 +11,7 @@ import tensorflow as tf
 from shared_vars import partition
 from shared_vars._tf import distribute, keras_optimizers, one_device
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.optimizers import joint_updates, reduction, rules
+from shared_vars.optimizers import equal_copies, joint_updates, reduction, rules
 from shared_vars.optimizers.packer import Packer, viewed_slots
 from shared_vars.optimizers.reduction import Part
 from shared_vars.optimizers.update import Update
@@ -100,9 +100,11 @@ class _OwnedStep:
             backing(slot).commit_replica_writes()
         devices = range(len(self.strategy.extended.worker_devices))
         updates, measures = zip(*(self._prepare(device, sums) for device in devices))
-        measured = None if measures[0] is None else tf.add_n(measures)
+        # AddN's order depends on which buffers are free, and every worker must get the same bits.
+        measured = None if measures[0] is None else tf.reduce_sum(tf.stack(measures), 0)
         for device in devices:
             self._run(device, updates[device], measured)
+        equal_copies.take_from_chief(self.strategy, self.optimizer, self.parts, sums)
 
         deliveries = reduction.deliveries(self.optimizer, self.packer, self.parts, sums)
         values = []

@@ -93,7 +93,7 @@ class Update:
                 gradient = (gradient + keras_optimizers.accumulator(entry.slots)) / steps
             values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
             squares.append(2 * tf.nn.l2_loss(tf.cast(values, tf.float32)))
-        return tf.stack([failed, *(squares if cut else [tf.add_n([tf.zeros([]), *squares])])])
+        return tf.stack([failed, *(squares if cut else [tf.reduce_sum([0.0, *squares])])])
 
     def run(self, scaler: Any = None, measured: tf.Tensor | None = None) -> None:
         """Takes the step. `measured` is the sum of `measure` over the devices, if they share it."""

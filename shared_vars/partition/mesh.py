@@ -144,10 +144,11 @@ class Mesh:
         pieces = tf.split(self.sum_over_workers([padded])[0], sizes, num=self.workers)
         return [messages.from_bytes(x, tensor.dtype, tensor.shape.rank) for x in pieces]
 
-    def from_chief(self, scalar: Any) -> Any:
+    def from_chief(self, tensors: Sequence[Any]) -> list[Any]:
+        """The first worker's values of tensors that have the same shapes on all."""
         if self.workers == 1:
-            return scalar
-        return self.sum_over_workers([self._on_chief(scalar)])[0]
+            return list(tensors)
+        return self.sum_over_workers(list(map(self._on_chief, tensors)))
 
 
 def _added(parts: Sequence[Any]) -> Any:

@@ -8,6 +8,7 @@ from keras import layers
 
 import shared_vars
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
+from tests.support import DEVICE_TYPE
 from tests.training.programs import contrastive, descend
 from tests.training.twins import assert_same_logs, compiled, dense, rows
 
@@ -51,11 +52,33 @@ def in_a_loop(strategy):
     return np.concatenate([x.ravel() for x in model.get_weights()])
 
 
+def rows_of_a_table_stay_equal(strategy, rank):
+    """Emulated GPUs round alike, so one worker's rows are made to differ as a real GPU's would."""
+    with strategy.scope():
+        tables = [tf.Variable(tf.ones([5000, 4])) for _ in range(2)]
+        optimizer = keras.optimizers.Adam()
+        optimizer.build(tables[:1])
+    for copy in (copy for table in tables for copy in table.values):
+        copy.scatter_add(tf.IndexedSlices(tf.fill([1, 4], rank * 1e-6), tf.constant([3])))
+
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(tf.gather(table, ids) ** 2) for table in tables)
+        first, second = tape.gradient(loss, tables)
+        optimizer.apply([first], tables[:1])
+        tables[1].scatter_sub(second)
+
+    assert not shared_vars.check_replicas(tables)
+    strategy.partition(step)(tf.constant([3, 3, 7, 3, 9]))
+    return shared_vars.check_replicas([tables, optimizer])
+
+
 def on_worker(rank):
     strategy = shared_vars.MultiWorkerMirroredStrategy()
     with strategy.scope():
         dropout = layers.Dropout(0.5, seed=1)
     masks = strategy.run(lambda: dropout(tf.ones([1, 64]), training=True))
+    assert DEVICE_TYPE != "GPU" or rows_of_a_table_stay_equal(strategy, rank)
     logs, report = train(strategy, slice(9, None) if rank else slice(9))
     return logs, None if report else str(report), strategy.gather(masks, axis=0).numpy()
 

@@ -18,6 +18,8 @@ from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Need, Value
 
 _FEW = 256  # With no more elements than this, every device may as well repeat an op.
+# These add in no fixed order there, so no two devices can be relied on to round alike.
+_ATOMIC_ON_GPUS = ("ScatterNd", "TensorScatterAdd", "TensorScatterSub", "UnsortedSegmentSum")
 
 
 class Unknown(Exception):
@@ -127,14 +129,15 @@ class Node:
         need = Need(self.op, lacks_rule=True)
         gathers = any(x.gathered or isinstance(x.layout, (Split, Blocks)) for x in self.inputs)
         op = self.copy([x.get(WHOLE, need) for x in self.inputs])
-        if once or gathers:
+        varies = self.program.options.device_type == "GPU" and self.op.type in _ATOMIC_ON_GPUS
+        if once or gathers or varies:
             self.program.run_once(op)
         facts = [*facts, *[None] * len(op.outputs)]
         results = [self.result(at, WHOLE, x, facts[at]) for at, x in enumerate(op.outputs)]
         for value in results:
             value.gathered = gathers and value.likely_size() > _FEW
         self.copied = op
-        return results
+        return list(map(self.from_chief, results)) if varies else results
 
     def run_whole_on_demand(self) -> list[Value]:
         """As `run_whole`, for an op with one output, but only if something asks for it."""

@@ -251,7 +251,7 @@ def _as_shape(tensor: Any, shape: tf.TensorShape) -> Any:
 def _agreed(mesh: Any, schedules: list[Schedule], parts: list[Any]) -> Any:
     """The value by which all replicas choose. Workers that exchange tensors take the chief's."""
     exchanges = mesh is not None and any(True for x in schedules for _ in x.exchanges())
-    return mesh.from_chief(parts[0]) if exchanges else parts[0]
+    return mesh.from_chief(parts[:1])[0] if exchanges else parts[0]
 
 
 def _region(

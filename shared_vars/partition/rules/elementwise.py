@@ -37,7 +37,10 @@ _LINEAR = {
     StringToHashBucketStrong StringToNumber StringUpper StaticRegexFullMatch StringJoin
     BesselI0e BesselI1e Div Igamma Igammac Ndtri TruncateDiv
 """)
-def _elementwise(node: Node) -> Signature | None:
+def _elementwise(node: Node) -> Signature | list[Value] | None:
+    if node.op.type == "AddN" and _is_repeated_on_every_device(node):
+        # AddN's order depends on which buffers are free, and all devices must get the same bits.
+        return node.expand(lambda *terms: [tf.reduce_sum(tf.stack(terms), 0)])
     if node.op.type in ("Equal", "NotEqual") and not node.attr("incompatible_shape_error"):
         pairs = zip(reversed(node.dims(0)), reversed(node.dims(1)))
         if not all(a == 1 or b == 1 or sizes.equal(a, b) for a, b in pairs):
@@ -50,6 +53,13 @@ def _elementwise(node: Node) -> Signature | None:
     if dtype in (tf.bool, tf.string) or (kind == "RealDiv" and dtype.is_integer):
         linear = ()
     return Signature(inputs, [labels], linear=linear, broadcasts=True)
+
+
+def _is_repeated_on_every_device(node: Node) -> bool:
+    is_whole = all(
+        x.layout in (WHOLE, PARTIAL) and WHOLE in x.forms and not x.gathered for x in node.inputs
+    )
+    return is_whole and len(node.inputs) > 2 and node.inputs[0].dtype.is_floating
 
 
 @rule("Select")

@@ -24,6 +24,7 @@ _ON_EACH_COPY = (
     *("ResourceSparseApply", "ResourceStridedSliceAssign", "RngReadAndSkip", "VariableShape"),
     "VarIsInitializedOp",
 )
+_ATOMIC_SCATTERS = ("ResourceScatterAdd", "ResourceScatterSub")
 _TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
 
 
@@ -167,6 +168,19 @@ def _look_up(node: Node, signature: Signature) -> list[Value] | None:
     return [value]
 
 
+def _copy_rows_from_first(node: Node, variable: Value) -> None:
+    """After a scatter that GPUs round in no fixed way, all copies take the first one's rows."""
+    program, handle, indices = node.program, variable.forms[WHOLE], node.whole(1)
+    rows = tf.raw_ops.ResourceGather(resource=handle, indices=indices, dtype=_dtype_in(variable))
+    program.run_once(rows.op)
+    program.order(rows.op, [variable], ())
+    value = node.from_chief(Value(program, rows.dtype, Facts(), WHOLE, rows))
+    op = tf.raw_ops.ResourceScatterUpdate(
+        resource=handle, indices=indices, updates=value.forms[WHOLE]
+    )
+    program.order(op, (), [variable])
+
+
 def run_with_state(node: Node) -> list[Value]:
     """Runs any op that has state as one device would: once, or else alike on every copy."""
     program, kind = node.program, node.op.type
@@ -190,6 +204,8 @@ def run_with_state(node: Node) -> list[Value]:
     if kind in func_graphs.UNORDERED_RANDOM_OPS:
         return results
     program.order(op, set(resources) - writes, writes | ({None} if is_unknown else set()))
+    if everywhere and program.options.device_type == "GPU" and kind in _ATOMIC_SCATTERS:
+        _copy_rows_from_first(node, resources[0])
     for variable in resources:
         is_stale = not everywhere and variable.copies and variable in writes
         if is_stale or variable.copies is Copies.SUMMED:
