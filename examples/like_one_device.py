@@ -2,7 +2,7 @@
 
 The optimizer clips its gradients, and the last batch of each epoch is short.
 
-    python examples/like_one_device.py --replicas=4 --plot=docs/like_one_device.png
+    python examples/like_one_device.py --replicas=4 --plot=loss.png
 """
 
 from __future__ import annotations

@@ -10,8 +10,10 @@ _FRAMEWORKS = ("keras", "shared_vars", "sonnet", "tensorflow", "tf_keras")
 
 
 def framework_files(op: Any) -> list[tuple[str | None, Any]]:
-    """The frames that made `op`, innermost first. Each has its file's path from the name of its
-    framework on, such as "keras/src/losses/loss.py", or None if it is the user's."""
+    """The frames that made `op`, innermost first, each with its file's place in a framework.
+
+    That is a path such as "keras/losses/loss.py", or None for a file of the user's.
+    """
     folders = {
         os.path.dirname(sys.modules[name].__file__ or "") + os.sep: name
         for name in _FRAMEWORKS
@@ -24,7 +26,7 @@ def framework_files(op: Any) -> list[tuple[str | None, Any]]:
             continue
         folder = next((x for x in folders if frame.filename.startswith(x)), None)
         path = folder and f"{folders[folder]}/{frame.filename[len(folder) :]}".replace(os.sep, "/")
-        found.append((path, frame))
+        found.append((path and path.replace("/src/", "/", 1), frame))
     return found
 
 

@@ -143,7 +143,7 @@ def _factor(op: Any, tensor: Any) -> float | None:
     value = tf.get_static_value(other)
     if value is None:
         paths = [path or "" for path, _ in source_lines.framework_files(other.op)]
-        return 1.0 if any(x.startswith("keras/src/optimizers/") for x in paths) else None
+        return 1.0 if any(x.startswith("keras/optimizers/") for x in paths) else None
     return value.item() if op.type == "Mul" else 1 / value.item() if value else None
 
 
@@ -212,7 +212,7 @@ def _scaling(op: Any, replicas: int) -> Any:
 def _is_users(op: Any) -> bool:
     """False for the weights of compiled losses, and for what a loss function does."""
     paths = [path for path, _ in source_lines.framework_files(op)]
-    plumbing = ("tensorflow/", "keras/src/ops/", "keras/src/backend/", "keras/src/utils/")
+    plumbing = ("tensorflow/", "keras/ops/", "keras/backend/", "keras/utils/")
     callers = [x for x in paths if not (x or "").startswith(plumbing)]
     return callers[:1] == [None] and not any("/losses" in (x or "") for x in paths)
 

@@ -42,10 +42,10 @@ def submit(update: JointUpdate, tensors: Sequence[Any]) -> None:
     if hasattr(context, "defer"):
         context.defer(update, tensors)
     else:
-        meet(update.run, tensors)
+        run_for_all(update.run, tensors)
 
 
-def meet(run: Callable[[Sequence[Sequence[Any]]], None], tensors: Sequence[Any]) -> None:
+def run_for_all(run: Callable[[Sequence[Sequence[Any]]], None], tensors: Sequence[Any]) -> None:
     """Waits for the other replicas, and has `run` called here and now with the tensors of all."""
 
     def merged(strategy: Any, tensors: Any) -> None:

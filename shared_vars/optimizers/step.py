@@ -47,7 +47,7 @@ def on_owners(
     elif rules.any_sharded(keras_optimizers.trained(optimizer)):
         # Every replica reads every part, so none may be updated before all have come this far.
         sharded.require_meeting("the optimizer steps")
-        joint_updates.meet(step.reduce_and_update, tensors)
+        joint_updates.run_for_all(step.reduce_and_update, tensors)
     elif joint_updates.possible():
         joint_updates.submit(
             joint_updates.JointUpdate(step.reduce_and_update, step.used()), tensors
