@@ -115,8 +115,8 @@ class Store:
     def load(self) -> None:
         """Fills the copies on the current device, before their update."""
         if self.unit.is_part:
-            parts = self.cut.split(tf.convert_to_tensor(self._values[0]))
-            keras_variables.assign_here(backing(self.target), parts[self.unit.owner or 0])
+            pieces = self.cut.split(tf.convert_to_tensor(self._values[0]))
+            keras_variables.assign_here(backing(self.target), pieces[self.unit.owner or 0])
             return
         for vector, parts in self._copied:
             keras_variables.assign_here(vector, self.layout.join(list(map(backing, parts))))
