@@ -10,8 +10,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import auto_control_deps_utils
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import control_flow_v2_func_graphs, resource_variable_ops
 
+from shared_vars._tf import one_device
 from shared_vars._tf.protos import AttrValue
 
 # These modules tell variables apart by their handles, and run no op on them.
@@ -35,8 +36,26 @@ def new_anchor(variable: Any, host: str) -> Any:
         handle = resource_variable_ops.ResourceVariable(unset, trainable=False).handle
         like = resource_variable_ops.UninitializedVariable(shape=unset.shape, dtype=variable.dtype)
     handle._handle_data = like.handle._handle_data
-    handle._anchor_of = weakref.ref(variable)
+    link(handle, variable)
     return handle
+
+
+def link(handle: Any, variable: Any) -> None:
+    handle._sharded_variable = weakref.ref(variable)
+
+
+def is_left_to_partitioner(strategy: Any) -> bool:
+    """Whether only the partitioner will see the current graph, so that ops may use an anchor.
+
+    That does not hold in a nested tf.function, whose trace also serves other callers.
+    """
+    if not one_device.is_tracing(strategy):
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    while isinstance(graph, control_flow_v2_func_graphs.ControlFlowFuncGraph):
+        graph = graph.outer_graph
+    outer = getattr(graph, "outer_graph", None)
+    return outer is not None and one_device.current() not in outer._distribution_strategy_stack
 
 
 def is_asked_for_identity() -> bool:
@@ -48,8 +67,8 @@ def is_asked_for_identity() -> bool:
 
 
 def variable_of(handle: Any) -> Any:
-    """The variable whose anchor this is, or None."""
-    owner = getattr(handle, "_anchor_of", None)
+    """The variable whose anchor or part has this handle, or None."""
+    owner = getattr(handle, "_sharded_variable", None)
     return owner and owner()
 
 
@@ -61,13 +80,13 @@ def read_from(anchor: Any, value: tf.Tensor, ids: tf.Tensor | None = None) -> tf
     if not tf.executing_eagerly():
         graph = tf.compat.v1.get_default_graph()
         with record.stop_recording(), graph.gradient_override_map({"IdentityN": _gradient_name()}):
-            # An op runs where its handle is. The value must not go there, so a link stands between.
+            # An op runs where its handle is. The value must not go there, so a scalar does.
             with tf.device(anchor.device):
-                link = tf.identity_n([_of_any_shape(value.dtype), anchor])[0]
-            value = tf.identity_n([value, link] if ids is None else [value, link, ids])[0]
+                bridge = tf.identity_n([_of_any_shape(value.dtype), anchor])[0]
+            value = tf.identity_n([value, bridge] if ids is None else [value, bridge, ids])[0]
         # If it counted as a write, every later read would make this one run, needed or not.
         read_only = AttrValue(list=AttrValue.ListValue(i=[1]))
-        link.op._set_attr(auto_control_deps_utils.READ_ONLY_RESOURCE_INPUTS_ATTR, read_only)
+        bridge.op._set_attr(auto_control_deps_utils.READ_ONLY_RESOURCE_INPUTS_ATTR, read_only)
     record.record_operation("ShardedRead", [value], [anchor], lambda x: [_gradient(x, anchor, ids)])
     return value
 
@@ -91,8 +110,8 @@ def _gradient_name() -> str:
     def of_op(op: Any, gradient: Any, *_: Any) -> list[Any]:
         if len(op.inputs) == 2:
             return [None, gradient]
-        _, link, ids = op.inputs
-        return [None, _gradient(gradient, link.op.inputs[1], ids), None]
+        _, bridge, ids = op.inputs
+        return [None, _gradient(gradient, bridge.op.inputs[1], ids), None]
 
     return "SharedVarsShardedRead"
 

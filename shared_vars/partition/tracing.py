@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars import source_lines
-from shared_vars._tf import func_graphs, one_device
+from shared_vars._tf import anchors, func_graphs, one_device
 from shared_vars.partition import propagation
 from shared_vars.partition.batches import Batch
 from shared_vars.partition.dealing import Dealer
@@ -93,10 +93,8 @@ def _schedule(
     dealer = Dealer(program, mesh, batch)
     inputs = dealer.arguments(arguments)
     for outer, inner in zip(captured, graph.inputs[len(inputs) :]):
-        if (in_parts := sharded.variable_of(outer)) is not None:
-            inputs.append(
-                sharded.Handle(dealer.value([outer] * len(mesh.devices)), in_parts, inner)
-            )
+        if anchors.variable_of(outer) is not None:
+            inputs.append(sharded.captured(dealer.value([outer] * len(mesh.devices)), outer, inner))
             continue
         is_changed = inner.dtype == tf.resource and any(
             func_graphs.writes(op, inner) for op in inner.consumers()

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import anchors, distribute, func_graphs, keras_variables, one_device
+from shared_vars._tf import anchors, distribute, func_graphs, keras_variables
 from shared_vars.variables.cuts import Cut
 
 
@@ -38,7 +38,7 @@ class SplitVariable(keras_variables.VirtualVariable, tf.__internal__.types.Tenso
             pieces = cut.split(value)
         self.cut, self._trainable, self._constraint = cut, trainable, constraint
         self.parts = tuple(
-            _new_part(piece, f"{name}/part_{at}", device)
+            self._new_part(piece, f"{name}/part_{at}", device)
             for at, (piece, device) in enumerate(zip(pieces, devices))
         )
         super().__init__(self.parts[0], cut.shape, f"{name}:0", strategy)
@@ -62,7 +62,7 @@ class SplitVariable(keras_variables.VirtualVariable, tf.__internal__.types.Tenso
         if distribute.is_exporting():
             return self.exported().read_value()
         anchor = self._watched_anchor()
-        if one_device.is_tracing(self.strategy):
+        if anchors.is_left_to_partitioner(self.strategy):
             return tf.raw_ops.ReadVariableOp(resource=anchor, dtype=self.dtype)
         with self._on_host_unless_placed():
             return anchors.read_from(anchor, self.cut.join(self.read_parts()))
@@ -71,14 +71,14 @@ class SplitVariable(keras_variables.VirtualVariable, tf.__internal__.types.Tenso
         if distribute.is_exporting():
             return self.exported().sparse_read(indices)
         anchor, ids = self._watched_anchor(), tf.convert_to_tensor(indices)
-        if one_device.is_tracing(self.strategy):
+        if anchors.is_left_to_partitioner(self.strategy):
             return tf.raw_ops.ResourceGather(resource=anchor, indices=ids, dtype=self.dtype)
         return anchors.read_from(anchor, self.look_up(ids), ids)
 
     def write(self, value: tf.Tensor) -> None:
         if distribute.is_exporting():
             self.exported().assign(value)
-        elif one_device.is_tracing(self.strategy):
+        elif anchors.is_left_to_partitioner(self.strategy):
             tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
         elif distribute.in_replica_of(self.strategy):
             require_meeting(f"'{self.name}' is written")
@@ -129,6 +129,14 @@ class SplitVariable(keras_variables.VirtualVariable, tf.__internal__.types.Tenso
         result.set_shape(ids.shape.concatenate(cut.shape[1:]))
         return result
 
+    def is_anchor(self, handle: Any) -> bool:
+        return handle is self._anchor
+
+    def _new_part(self, value: tf.Tensor, name: str, device: str) -> tf.Variable:
+        part = keras_variables.plain_variable(lambda: value, name, device)
+        anchors.link(part.handle, self)
+        return part
+
     def _watched_anchor(self) -> Any:
         func_graphs.watch(self)
         return self._anchor
@@ -138,12 +146,6 @@ class SplitVariable(keras_variables.VirtualVariable, tf.__internal__.types.Tenso
         if anchors.is_eager_without_device():
             return tf.device(host_of(self.strategy))
         return contextlib.nullcontext()
-
-
-def _new_part(value: tf.Tensor, name: str, device: str) -> tf.Variable:
-    part = keras_variables.plain_variable(lambda: value, name, device)
-    part.handle.shared_vars_is_part = True
-    return part
 
 
 def host_of(strategy: Any) -> str:

@@ -86,6 +86,23 @@ def test_a_partitioned_function_reads_and_writes_in_order():
     assert_close(results(sharded(), sharded().partition), results(ONE_DEVICE, tf.function))
 
 
+def test_a_nested_function_serves_a_partitioned_step_and_other_callers():
+    def results(strategy, wrap):
+        with strategy.scope():
+            table = tf.Variable(np.arange(58, dtype="f").reshape(29, 2))
+        look_up = tf.function(lambda ids: tf.gather(table, ids))
+        double = tf.function(lambda: table.assign(table * 2)[0])
+
+        def step(ids):
+            table.assign_add(tf.ones([29, 2]) * tf.reduce_sum(look_up(ids)))
+            before, rows = table + 0.0, look_up(ids)
+            return before, rows, double(), table + 0.0
+
+        return [*wrap(step)(tf.constant(IDS)), look_up(tf.constant(IDS)), double()]
+
+    assert_close(results(sharded(), sharded().partition), results(ONE_DEVICE, tf.function))
+
+
 def keras_loop():
     model = make_model(tf.distribute.get_strategy())
     return model, keras.optimizers.Adam(0.1).apply

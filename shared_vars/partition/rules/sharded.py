@@ -40,18 +40,33 @@ _REPEATED = (
 )
 
 
-class Handle(Value):
-    """A sharded variable's handle.
+class _Own(Value):
+    """A handle that belongs to a sharded variable. Nested tf.functions use those of its parts.
+
+    All of one variable's are equal, so that the program keeps their reads and writes in one order.
+    """
+
+    def __init__(self, given: Value, variable: SplitVariable) -> None:
+        super().__init__(given.program, tf.resource, Facts(), WHOLE, given.forms[WHOLE])
+        self.variable = variable
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Own) and other.variable is self.variable
+
+    def __hash__(self) -> int:
+        return id(self.variable)
+
+
+class Handle(_Own):
+    """A sharded variable's anchor.
 
     Attributes:
-        variable: The variable.
         is_written_in_region: Whether a cond, a loop or a call may change it.
     """
 
     def __init__(self, given: Value, variable: SplitVariable, tensor: Any) -> None:
         """`given` is the program's input, and `tensor` the handle in the one-device graph."""
-        super().__init__(given.program, tf.resource, Facts(), WHOLE, given.forms[WHOLE])
-        self.variable = variable
+        super().__init__(given, variable)
         self.is_written_in_region = any(
             op.type.endswith((*_REGIONS, "Identity", "IdentityN"))
             and func_graphs.writes(op, tensor)
@@ -59,13 +74,11 @@ class Handle(Value):
         )
 
 
-def variable_of(captured: Any) -> SplitVariable | None:
-    """The sharded variable for which a tensor that the graph has captured stands, if any."""
-    if hasattr(captured, "shared_vars_is_part"):
-        raise CannotPartition(
-            "it calls a function that was traced earlier, with a sharded variable"
-        )
-    return anchors.variable_of(captured)
+def captured(given: Value, outer: Any, inner: Any) -> Value:
+    """The value of a captured handle of a sharded variable's anchor or part."""
+    variable = anchors.variable_of(outer)
+    func_graphs.copy_handle_data(outer, given.forms[WHOLE])
+    return Handle(given, variable, inner) if variable.is_anchor(outer) else _Own(given, variable)
 
 
 def parts_of(gradient: Any, cut: Cut) -> list[Any]:
