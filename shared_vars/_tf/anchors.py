@@ -47,7 +47,7 @@ def link(handle: Any, variable: Any) -> None:
 def is_left_to_partitioner(strategy: Any) -> bool:
     """Whether only the partitioner will see the current graph, so that ops may use an anchor.
 
-    That does not hold in a nested tf.function, whose trace also serves other callers.
+    That is not certain in a nested tf.function, whose trace outlives the step's.
     """
     if not one_device.is_tracing(strategy):
         return False

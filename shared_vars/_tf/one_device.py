@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import lift_to_graph, record
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import func_graph
 from tensorflow.python.ops import resource_variable_ops
 
@@ -27,6 +28,16 @@ _SCALE_FOR_REPLICAS = ("compute_average_loss", "scale_regularization_loss")
 
 stop_recording = record.stop_recording
 UnliftableError = lift_to_graph.UnliftableError
+
+
+class _TracedApart:
+    """Stands for the strategy when a nested tf.function looks for a trace that it can use again.
+
+    The traces that it makes here use only first copies, so they must serve no other caller. With
+    this answer their key holds the current device, as a replica's does, and that device is none.
+    """
+
+    extended = types.SimpleNamespace(_retrace_functions_for_each_device=True)
 
 
 class OneDevice:
@@ -50,7 +61,10 @@ class OneDevice:
 
     @property
     def strategy(self) -> Any:
-        self.note_question(sys._getframe(1))
+        caller = sys._getframe(1)
+        if self.is_traced and caller.f_code is function_context.make_function_context.__code__:
+            return _TracedApart
+        self.note_question(caller)
         return distribute_lib._get_default_strategy()
 
     @property
@@ -58,7 +72,7 @@ class OneDevice:
         self.note_question(sys._getframe(1))
         return distribute_lib._get_default_replica_context()
 
-    def note_question(self, frame: FrameType | None) -> None:
+    def note_question(self, frame: types.FrameType | None) -> None:
         """Calls `on_question` unless `frame` only serves a framework's own needs."""
         asked = None
         while self._on_question and frame is not None:
@@ -77,23 +91,22 @@ class OneDevice:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """No strategy seems to be current here, but new variables belong to the real one."""
-        with _mode(self), tf.variable_creator_scope(self._create):
+        with _mode(self), tf.variable_creator_scope(self.create_variable):
             yield
 
     def trace(self, name: str, fn: Callable[..., Any], specs: Sequence[Any]) -> Any:
         """The FuncGraph of `fn`. Its inputs are the arguments' tensors, and then its captures."""
 
         def body(*args: Any) -> Any:
-            # TensorFlow keeps apart the traces that nested functions make under a device function.
-            devices = tf.compat.v1.get_default_graph().device(lambda op: op.device)
-            with self.scope(), distribute_lib.UpdateContext(0), devices:
+            with self.scope(), distribute_lib.UpdateContext(0):
                 return tf.nest.map_structure(read, fn(*args))
 
         self.is_traced = True
-        with tf.compat.v1.get_default_graph().device(None):
+        with tf.device(None):
             return func_graph.func_graph_from_py_func(name, body, None, None, signature=list(specs))
 
-    def _create(self, next_creator: Any, **arguments: Any) -> Any:
+    def create_variable(self, next_creator: Any, **arguments: Any) -> Any:
+        """Makes a variable of the real strategy's, at once, even in a trace."""
         self.variables_made += current() is self  # An optimizer builds outside the trace.
         value = arguments["initial_value"]
         if callable(value) and self.is_traced:

@@ -65,6 +65,8 @@ class _AnyStrategy:
         return result
 
     def _create_variable(self: Any, next_creator: Any, **kwargs: Any) -> Any:
+        if (mode := one_device.current()) is not None:  # The step has opened the strategy's scope.
+            return mode.create_variable(next_creator, **kwargs)
         if one_device.current_or_hidden() and keras_trainer.is_making_global_seed():
             # It outlives the strategy, and serves code that runs under another or none.
             return next_creator(**{**kwargs, "distribute_strategy": None})

@@ -97,7 +97,8 @@ class StrategyMixin:
         The result takes the whole batch, or an element of a distributed dataset. It changes
         variables as `tf.function(fn)` would on one device, and returns the same ordinary tensors.
 
-        >>> strategy = MirroredStrategy(["CPU:0", "CPU:1"])
+        >>> import shared_vars
+        >>> strategy = shared_vars.MirroredStrategy(["CPU:0", "CPU:1"])
         >>> float(strategy.partition(tf.reduce_mean)(tf.constant([1.0, 2.0, 6.0])))
         3.0
 

@@ -94,6 +94,18 @@ def test_sonnet_builds_and_trains_in_the_function(strategy):
     assert shared_vars.check_replicas(variables)
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("inside_first", [False, True])
+def test_a_nested_function_also_serves_other_callers(strategy, inside_first):
+    with strategy.scope():
+        count = tf.Variable(0.0)
+    add = tf.function(lambda x: count.assign_add(tf.reduce_sum(x)))
+    calls = [add, strategy.partition(lambda x: add(x)), lambda x: strategy.run(lambda: add(x))]
+    for call in calls[1:] + calls[:1] if inside_first else calls:
+        call(tf.ones([4]))
+    assert {float(x) for x in count.values} == {12.0}
+
+
 def test_keras_draws_with_no_seed_leave_no_mirrored_state(strategy):
     def draws(wrap):
         keras.utils.set_random_seed(0)

@@ -100,7 +100,8 @@ def test_default_shuffle_takes_one_devices_order():
     np.testing.assert_allclose(weights(mirrored()), weights(ALONE), atol=1e-6)
 
 
-def test_tf_keras():
+@pytest.mark.parametrize("legacy", [False, True])
+def test_tf_keras(legacy):
     def outcome(strategy):
         tf_keras.utils.set_random_seed(0)
         layers = tf_keras.layers
@@ -108,7 +109,8 @@ def test_tf_keras():
             stack = [layers.Conv2D(3, 3, input_shape=(6, 6, 2)), layers.BatchNormalization()]
             stack += [layers.Dropout(0.2), layers.Flatten(), layers.Dense(1, "sigmoid")]
             model = tf_keras.Sequential(stack)
-            optimizer = tf_keras.optimizers.Adam(0.01, epsilon=1e-2, global_clipnorm=0.5)
+            optimizers = tf_keras.optimizers.legacy if legacy else tf_keras.optimizers
+            optimizer = optimizers.Adam(0.01, epsilon=1e-2, global_clipnorm=0.5)
             model.compile(optimizer, "binary_crossentropy", [tf_keras.metrics.AUC(name="auc")])
         x, y, sizes = normal(6, 6, 2), integers(2, 1), {"batch_size": BATCH, "verbose": 0}
         history = model.fit(x, y, shuffle=False, epochs=2, **sizes).history
