@@ -75,7 +75,7 @@ def _step(name: str) -> float:
         library, model = _model(name)
         ends = []
         clock = library.callbacks.LambdaCallback(
-            on_batch_end=lambda *_: ends.append(time.perf_counter())
+            on_batch_end=lambda *_, **__: ends.append(time.perf_counter())
         )
         model.fit(x, y, size, shuffle=False, callbacks=[clock], verbose=0)
     return float(np.mean(np.diff(ends)))

@@ -21,32 +21,39 @@ class Arguments:
 
     Attributes:
         tensors: Those that hold tensors, whole or for each replica. Arrays become tensors.
+        structure: All that a trace depends on, apart from the tensors' shapes and dtypes.
+        types: Those shapes and dtypes.
     """
 
     def __init__(self, args: Any, kwargs: Any) -> None:
         self.tensors: list[Any] = []
-        self._others: list[Any] = []
-        leaves = list(map(_plain, tf.nest.flatten((args, kwargs))))
-        for leaf in leaves:
-            is_tensor = isinstance(leaf, _TENSORS)
-            self._others.append(_Tensor if is_tensor else leaf)
-            self.tensors += [leaf] * is_tensor
-        self._nest = tf.nest.pack_sequence_as((args, kwargs), self._others)
-
-    @property
-    def structure(self) -> Hashable:
-        """All that a trace depends on, apart from the tensors' shapes and dtypes."""
-        return _key(self._nest)
-
-    @property
-    def types(self) -> tuple[Any, ...]:
-        return tuple(
+        self._given = args, kwargs
+        self.structure = self._take(args), self._take(kwargs) if kwargs else None
+        self.types = tuple(
             (
                 type(x),
-                *(functions.dtype_and_shape(p) or tf.type_spec_from_value(p) for p in parts_of(x)),
+                *[functions.dtype_and_shape(p) or tf.type_spec_from_value(p) for p in parts_of(x)],
             )
             for x in self.tensors
         )
+
+    def _take(self, value: Any) -> Hashable:
+        """Adds a nest's tensors, in `tf.nest`'s order, and returns a key for all else in it.
+
+        This runs in every step, and `tf.nest` would take a tenth of a small model's.
+        """
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return (kind, *map(self._take, value))
+        if kind is not _PerReplica and tf.nest.is_nested(value):
+            paths = tuple(tf.__internal__.nest.yield_flat_paths(value))
+            return (kind, paths, *map(self._take, tf.nest.flatten(value)))
+        value = _plain(value)
+        if isinstance(value, _TENSORS):
+            self.tensors.append(value)
+            return tf.Tensor
+        is_simple = value is None or isinstance(value, (bool, bytes, float, int, str, type))
+        return (type(value), value) if is_simple else _Identity(value)
 
     @property
     def are_dense(self) -> bool:
@@ -55,8 +62,9 @@ class Arguments:
     def filled(self, tensors: Sequence[Any]) -> tuple[Any, Any]:
         """The arguments and keyword arguments, with other tensors."""
         given = iter(tensors)
-        leaves = [next(given) if x is _Tensor else x for x in self._others]
-        return tf.nest.pack_sequence_as(self._nest, leaves)
+        plain = map(_plain, tf.nest.flatten(self._given))
+        leaves = [next(given) if isinstance(x, _TENSORS) else x for x in plain]
+        return tf.nest.pack_sequence_as(self._given, leaves)
 
     def with_tensors(self, parts: Sequence[Any]) -> Arguments:
         """The same call with tensors of the types that `specs` gave."""
@@ -78,6 +86,8 @@ class Arguments:
 
     def flat(self, batch: Batch) -> list[Any]:
         """The tensors in the order of `specs`. A share with no rows gets the others' lengths."""
+        if all(batch.counts) and self.are_dense:
+            return [part for argument in self.tensors for part in parts_of(argument)]
         flat = []
         for argument, role, spec in zip(self.tensors, batch.roles, batch.specs):
             for part in parts_of(argument):
@@ -88,10 +98,6 @@ class Arguments:
                 else:
                     flat.append(part)
         return flat
-
-
-class _Tensor:
-    """Marks a tensor's place."""
 
 
 def _plain(leaf: Any) -> Any:
@@ -105,18 +111,6 @@ def _plain(leaf: Any) -> Any:
     if isinstance(leaf, tf.distribute.DistributedValues) and not isinstance(leaf, tf.Variable):
         return leaf.values[0]
     return leaf
-
-
-def _key(value: Any) -> Hashable:
-    if isinstance(value, (tuple, list)):
-        return (type(value), *map(_key, value))
-    if isinstance(value, dict):
-        return (type(value), *((name, _key(value[name])) for name in sorted(value)))
-    if tf.nest.is_nested(value):
-        return (type(value), *map(_key, tf.nest.flatten(value)))
-    if value is None or isinstance(value, (bool, bytes, float, int, str, type)):
-        return type(value), value
-    return _Identity(value)
 
 
 class _Identity:

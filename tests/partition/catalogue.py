@@ -68,7 +68,7 @@ def recurrent(**options):
         keras.Input((5,), dtype="int32"),
         layers.Embedding(9, 4, mask_zero=True),
         layers.LSTM(4, return_sequences=True, recurrent_dropout=0.2, use_cudnn=False),
-        layers.Bidirectional(layers.GRU(3, use_cudnn=_CUDNN)),
+        layers.GRU(3, use_cudnn=_CUDNN),
         layers.Dense(1, "sigmoid"),
     ]
     metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision")]

@@ -176,6 +176,8 @@ def test_draws_are_one_devices(open_rows):
 
 
 def test_no_replica_draws_the_whole_batchs_numbers():
+    tf.random.set_seed(None)  # With a seed, a stateful op has one stream, and draws once.
+
     def step(x):
         both = tf.concat([x, -x], 0)
         dropped = [tf.nn.experimental.stateless_dropout(y, 0.5, [1, 2]) for y in (x, both)]

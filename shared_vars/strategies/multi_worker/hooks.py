@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import cluster
+from shared_vars._tf import cluster, runtime
 from shared_vars._tf.classes import require
 from shared_vars.collectives import through_collective
 from shared_vars.workers.agreement import Agreement, stated_by
@@ -61,7 +61,14 @@ class AgreeingExtended:
         finally:
             _eager_value.reset(token)
         for stated, value in values:
-            self.shared_vars_agreement.add(stated, value, variable._values)
+            if isinstance(variable, tf.distribute.DistributedValues):
+                self.shared_vars_agreement.add(stated, value, variable._values)
+            else:  # It is sharded, so the chief's value passes through the host, and at once.
+                with tf.init_scope():
+                    whole = runtime.plain_variable(value)
+                    self.shared_vars_agreement.add(stated, value, [whole])
+                    self.shared_vars_agreement.settle()
+                    variable.assign(whole)
         return variable
 
     def _scope(self, strategy: Any) -> Any:
