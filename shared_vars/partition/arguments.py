@@ -29,7 +29,7 @@ class Arguments:
         self.tensors: list[Any] = []
         self._given = args, kwargs
         self.structure = self._take(args), self._take(kwargs) if kwargs else None
-        self.types = tuple(
+        self.types: tuple[Any, ...] = tuple(
             (
                 type(x),
                 *[functions.dtype_and_shape(p) or tf.type_spec_from_value(p) for p in parts_of(x)],
@@ -37,7 +37,7 @@ class Arguments:
             for x in self.tensors
         )
 
-    def _take(self, value: Any) -> Hashable:
+    def _take(self, value: Any) -> Any:
         """Adds a nest's tensors, in `tf.nest`'s order, and returns a key for all else in it.
 
         This runs in every step, and `tf.nest` would take a tenth of a small model's.
