@@ -126,7 +126,7 @@ def _peak_mib(case: str) -> float:
 
 
 if __name__ == "__main__":
-    for name in CASES:
-        with _sides() as both:
+    with _sides() as both:
+        for name in CASES:
             now, before = ([processes.call(side, _peak_mib, name)] * 2 for side in both.values())
-        print(Row(f"{name}, peak memory: now / before", now, before, "MiB"), flush=True)
+            print(Row(f"{name}, peak memory: now / before", now, before, "MiB"), flush=True)
