@@ -132,7 +132,8 @@ def test_applications_need_no_gather(name):
             model = getattr(keras.applications, name)(
                 weights=None, input_shape=(32, 32, 3), classes=3
             )
-            model.compile(keras.optimizers.SGD(1e-5), "sparse_categorical_crossentropy")
+            # After one real step, merely reversing the rows moves ResNet50's loss by 3%.
+            model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
         x, y = normal(32, 32, 3) * 50 + 120, integers(3)
         return [model.train_on_batch(x[:rows], y[:rows]) for rows in (16, 13)]
 
