@@ -46,6 +46,15 @@ def wrap_method(instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
     vars(instance)[name] = _WrappedMethod(instance, former, wrapper)
 
 
+def unwrap_method(instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Undoes `wrap_method`, unless the method has been wrapped again or replaced since."""
+    method = vars(instance).get(name)
+    if isinstance(method, _WrappedMethod) and method.wrapper is wrapper:
+        former = vars(instance)[name] = method.__wrapped__
+        if inspect.ismethod(former) and former.__func__ is getattr(type(instance), name, None):
+            del vars(instance)[name]
+
+
 def is_wrapped(method: Any) -> bool:
     """Whether `wrap_method` made this method."""
     return isinstance(method, _WrappedMethod)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
 
+from shared_vars._tf import variable_makers
+
+_REMAT_STACK = "remat_scope_stack"
 _STEPS = ("train_step", "test_step", "predict_step")
 
 
@@ -38,39 +41,49 @@ def compiling() -> Any:
     return None
 
 
-@contextlib.contextmanager
-def on_new_layer(callback: Callable[[Any], None]) -> Iterator[None]:
-    """Shows `callback` each Keras 3 layer that this thread constructs in the block.
+def on_new_layer(creator: Any, callback: Callable[[Any], None]) -> None:
+    """Shows `callback` each Keras 3 layer that this thread constructs in a scope of `creator`."""
+    if is_imported():
+        state = sys.modules["keras.src.backend.common.global_state"]
+        stack = state.get_global_attribute(_REMAT_STACK)
+        if not isinstance(stack, _WatchedStack):
+            stack = _WatchedStack(stack or ())
+            state.set_global_attribute(_REMAT_STACK, stack)
+        stack.callbacks[creator] = callback
 
-    Keras has no hook for this. But each layer's constructor asks whether the thread's stack of
-    RematScopes is empty, so for the length of the block that stack is a list that sees who asks.
+
+class _WatchedStack(list[Any]):
+    """A thread's stack of RematScopes, for as long as a creator wants to see new layers.
+
+    Keras has no hook for those. But each layer's constructor asks whether this stack is empty.
     """
-    if not is_imported():
-        yield
-        return
-    state = sys.modules["keras.src.backend.common.global_state"]
-    layer_class = sys.modules["keras"].Layer
 
-    class Stack(list[Any]):
-        def __bool__(self) -> bool:
-            asker = sys._getframe(2)
-            if asker.f_code.co_name == "__init__":
-                made = asker.f_locals["self"]
-                if isinstance(made, layer_class):
-                    callback(made)
-            return len(self) > 0
+    def __init__(self, scopes: Iterable[Any]) -> None:
+        super().__init__(scopes)
+        self.callbacks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    usual = state.get_global_attribute("remat_scope_stack")
-    state.set_global_attribute("remat_scope_stack", Stack(usual or ()))
-    try:
-        yield
-    finally:
-        state.set_global_attribute("remat_scope_stack", usual)
+    def __bool__(self) -> bool:
+        asker = sys._getframe(2)
+        if not self.callbacks:
+            state = sys.modules["keras.src.backend.common.global_state"]
+            state.set_global_attribute(_REMAT_STACK, list(self))
+        elif asker.f_code.co_name == "__init__":
+            made = asker.f_locals["self"]
+            if isinstance(made, sys.modules["keras"].Layer):
+                active = variable_makers.active_creators()
+                for creator, callback in list(self.callbacks.items()):
+                    if any(creator is other for other in active):
+                        callback(made)
+        return len(self) > 0
 
 
 def is_tf_keras_layer(value: Any) -> bool:
     tf_keras = sys.modules.get("tf_keras")
     return tf_keras is not None and isinstance(value, tf_keras.layers.Layer)
+
+
+def is_tf_keras_model(value: Any) -> bool:
+    return is_tf_keras_layer(value) and isinstance(value, sys.modules["tf_keras"].Model)
 
 
 def layers_in(layer: Any) -> list[Any]:
@@ -80,7 +93,8 @@ def layers_in(layer: Any) -> list[Any]:
 
 def has_yet_to_build(layer: Any) -> bool:
     """Whether it is a layer, of Keras 3 or tf_keras, with a `build` of its own that has not run."""
-    return not getattr(layer, "built", True) and not hasattr(layer.build, "_is_default")
+    is_default = hasattr(inspect.unwrap(layer.build), "_is_default")
+    return not getattr(layer, "built", False) and not is_default
 
 
 def step_of(fn: Any) -> tuple[Any, str] | None:

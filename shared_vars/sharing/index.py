@@ -109,6 +109,7 @@ class Index:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.records: list[Record] = []
+        self.tf_keras_owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self._families: dict[Hashable, Family] = collections.defaultdict(Family)
         self._by_place: dict[Hashable, SiteTree] = collections.defaultdict(SiteTree)
         self._list_lengths: dict[Hashable, set[int | None]] = collections.defaultdict(set)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph
-from shared_vars.sharing import adapted_layers, creator, hooks, late_builds
+from shared_vars._tf import autograph, keras_owners
+from shared_vars.sharing import adapted_layers, creator, hooks
 from shared_vars.sharing.index import Record
 from shared_vars.sharing.matching import Claims
 from shared_vars.sharing.owners import Owner
 from shared_vars.sharing.report import SharingReport
+from shared_vars.sharing.tower_layers import TowerLayers
 
 
 class VariableStore:
@@ -36,7 +36,6 @@ class VariableStore:
         self._changed = threading.Condition()
         self._builders: list[int] = []  # The ids of the threads that are inside scope(0).
         self._built = False
-        self._unbuilt_in_first: weakref.WeakSet[Any] = weakref.WeakSet()
         self._failure: BaseException | None = None
 
     def __len__(self) -> int:
@@ -83,10 +82,8 @@ class VariableStore:
             self._builders.append(threading.get_ident())
             self._failure = None
         try:
-            layers = late_builds.NewLayers()
-            with tf.variable_creator_scope(_tower_creator(self._storage, 0, {}, layers)):
+            with self._creating(0):
                 yield
-            self._unbuilt_in_first.update(layers.unbuilt())
         except BaseException as error:
             # After a retry, the others must not get the variables of the attempt that failed.
             for record in records[before:]:
@@ -114,12 +111,16 @@ class VariableStore:
                 )
             if self._failure is not None:
                 raise self._failure
-        layers = late_builds.NewLayers()
-        reuse = _tower_creator(self._storage, device_id, self._progress, layers)
-        with layers.collecting(), tf.variable_creator_scope(reuse):
+        with self._creating(device_id):
             yield
-        # A layer that the first tower holds too is one object, and shared wherever it builds.
-        late_builds.forbid(layers.unbuilt(), but=self._unbuilt_in_first)
+
+    @contextlib.contextmanager
+    def _creating(self, device_id: int) -> Iterator[None]:
+        layers = TowerLayers(device_id)
+        create = _tower_creator(self._storage, device_id, self._progress, layers)
+        with tf.variable_creator_scope(create):
+            yield
+        layers.note_end_of_scope()
 
     def _first_is_done(self) -> bool:
         return not self._builders and (self._built or bool(self._storage.index().records))
@@ -133,7 +134,8 @@ def make_fn(
 
     Device 0 creates variables and stores them. Any other device gets the stored variable that it
     means, or a VariableMismatchError; it never creates one or runs an initializer. Each creator
-    starts from the beginning of the store, and none waits for another.
+    starts from the beginning of the store, and none waits for another. A Keras layer that a later
+    device makes under its creator cannot make variables outside it.
 
     >>> store = {}
     >>> for device_id in range(2):
@@ -153,25 +155,28 @@ def make_fn(
         storage = creator.DictStorage(store)
     else:
         raise TypeError(f"store must be a dict or a VariableStore, not {type(store).__name__}.")
-    return _tower_creator(storage, creator.checked_device_id(device_id), {})
+    device_id = creator.checked_device_id(device_id)
+    return _tower_creator(storage, device_id, {}, TowerLayers(device_id))
 
 
 def _tower_creator(
     storage: creator.Storage,
     device_id: int,
     progress: dict[int, Claims],
-    layers: late_builds.NewLayers | None = None,
+    layers: TowerLayers,
 ) -> creator.Creator:
     """Shares variables, and keeps in step what Keras and TF1 derive from them in each tower."""
 
     def observe(record: Record, owners: Sequence[Owner]) -> None:
         if owners:
             adapted_layers.link(owners[0].value, record)
-        if layers is not None:
-            layers.note_owners(owners)
+        layers.note_owners([owner.value for owner in owners], storage)
         if device_id:
             hooks.treat_as_reused(record.variable)
 
     if device_id:
-        return creator.reusing(storage, device_id, progress, observe)
-    return creator.storing(storage, observe)
+        create = creator.reusing(storage, device_id, progress, observe)
+    else:
+        create = creator.storing(storage, observe)
+    keras_owners.on_new_layer(create, layers.note_constructed)
+    return create

@@ -11,16 +11,23 @@ import tensorflow as tf
 import tf_keras
 
 from shared_vars import VariableMismatchError, VariableStore, make_fn
+from shared_vars._tf import classes, keras_owners
 
 v1 = tf.compat.v1
 X = np.float32([[1.0, 2.0], [3.0, 6.0]])
 either_keras = pytest.mark.parametrize("framework", [keras, tf_keras], ids=lambda x: x.__name__)
+either_store = pytest.mark.parametrize("new_store", [VariableStore, dict])
 
 
 def in_scopes(store, make, count=2):
+    """A VariableStore's own scopes, or those of `make_fn` for a dict."""
     made = []
     for device in range(count):
-        with store.scope(device):
+        if isinstance(store, VariableStore):
+            scope = store.scope(device)
+        else:
+            scope = tf.variable_creator_scope(make_fn(store, device))
+        with scope:
             made.append(make(device))
     return made
 
@@ -56,19 +63,49 @@ def made_in_build(framework):
 
 @pytest.mark.quick
 @either_keras
+@either_store
 @pytest.mark.parametrize("make", [sequential, subclassed, made_in_build])
-def test_a_model_builds_in_its_scope_or_not_at_all(framework, make):
-    first, second = in_scopes(VariableStore(), lambda _: make(framework))
+def test_a_model_builds_in_its_scope_or_not_at_all(framework, new_store, make):
+    first, second = in_scopes(new_store(), lambda _: make(framework))
     first(X)
     for _ in range(2):
         with pytest.raises(VariableMismatchError, match="builds after that scope has ended"):
             second(X)
 
-    store = VariableStore()
+    store = new_store()
     towers = in_scopes(store, lambda _: make(framework))
     in_scopes(store, lambda device: towers[device](X))
     towers[0].set_weights([np.eye(2), np.ones(2)])
     np.testing.assert_array_equal(towers[1](X), X + 1)
+    built = keras_owners.layers_in(towers[1])
+    assert not [x for layer in built for x in vars(layer).values() if classes.is_wrapped(x)]
+
+
+@either_keras
+@either_store
+def test_an_explicit_build_and_a_first_fit_are_refused_too(framework, new_store):
+    _, second, third = in_scopes(new_store(), lambda _: sequential(framework), 3)
+    with pytest.raises(VariableMismatchError, match="builds after that scope has ended"):
+        second.build((None, 2))
+    third.compile("sgd", "mse")
+    with pytest.raises(VariableMismatchError, match="builds after that scope has ended"):
+        third.fit(X, X, verbose=0)
+
+
+def test_a_creator_that_is_kept_checks_only_the_layers_of_its_own_scopes():
+    store = {}
+    first, second = make_fn(store, 0), make_fn(store, 1)
+    with tf.variable_creator_scope(second):
+        late = keras.layers.Dense(2, name="head")
+    with tf.variable_creator_scope(first):
+        early = keras.layers.Dense(2, name="head")
+    assert keras.layers.Dense(3)(X).shape == (2, 3)
+    with pytest.raises(VariableMismatchError, match="'head'"):
+        late(X)
+    for create, layer in (first, early), (second, late):
+        with tf.variable_creator_scope(create):
+            layer(X)
+    assert late.kernel.value is early.kernel.value
 
 
 def test_a_bare_layer_is_refused_in_a_trace_and_can_then_be_built_in_its_scope():
@@ -81,14 +118,15 @@ def test_a_bare_layer_is_refused_in_a_trace_and_can_then_be_built_in_its_scope()
 
 
 @either_keras
-def test_layers_that_need_no_sharing_may_build_late(framework):
+@either_store
+def test_layers_that_need_no_sharing_may_build_late(framework, new_store):
     common = framework.layers.Dense(2)
 
     def make(_):
         own = framework.layers.Reshape((2, 1))
         return framework.Sequential([common]), framework.Sequential([own])
 
-    (first, _), (second, reshape) = in_scopes(VariableStore(), make)
+    (first, _), (second, reshape) = in_scopes(new_store(), make)
     np.testing.assert_array_equal(second(X), first(X))
     assert reshape(X).shape == (2, 2, 1)
     assert framework.layers.Dense(3)(X).shape == (2, 3)
@@ -143,13 +181,18 @@ def test_adapted_boundaries_reach_all_towers_of_tf_keras():
 
 
 @either_keras
-def test_a_vocabulary_is_no_variable_so_a_tower_without_one_fails(framework):
-    first, second = in_scopes(VariableStore(), lambda _: framework.layers.StringLookup())
-    first.adapt(["a"])
-    with pytest.raises(tf.errors.FailedPreconditionError, match="Table not initialized"):
-        second(tf.constant(["a"]))
-    second.set_vocabulary(first.get_vocabulary())
-    assert second(tf.constant(["a"])).numpy().tolist() == [1]
+@either_store
+@pytest.mark.parametrize("adapted", [0, 1])
+@pytest.mark.parametrize("kind", ["StringLookup", "TextVectorization"])
+def test_a_tower_that_adapt_did_not_reach_says_so(framework, new_store, adapted, kind):
+    layer, words = getattr(framework.layers, kind), tf.constant([["b"], ["a"]])
+    towers = in_scopes(new_store(), lambda _: framework.Sequential([layer()]))
+    one, other = towers[adapted], towers[1 - adapted]
+    one.layers[0].adapt(["a", "b", "b"])
+    with pytest.raises(VariableMismatchError, match="Make the layer once, before the towers"):
+        other(words)
+    other.layers[0].set_vocabulary(one.layers[0].get_vocabulary())
+    np.testing.assert_array_equal(other(words), one(words))
 
 
 def tf1_towers(make, count=3):
