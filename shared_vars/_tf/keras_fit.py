@@ -85,6 +85,11 @@ def backup_paths(backup: Any, folder: str) -> dict[str, str]:
     return {"backup_dir": folder, **{key: os.path.join(folder, n) for key, n in names.items()}}
 
 
+def has_backup(backup: Any) -> bool:
+    """Whether a `BackupAndRestore` has weights to load."""
+    return tf.io.gfile.exists(os.fspath(backup._weights_path))
+
+
 def back_up(backup: Any, epoch: int) -> None:
     """Has a `BackupAndRestore` save now, for a restart in `epoch`."""
     backup._current_epoch = epoch

@@ -136,11 +136,19 @@ def without_xla(model: Any) -> Iterator[None]:
         vars(model)["_jit_compile"] = asked
 
 
-def is_built_by_its_step(model: Any) -> bool:
-    """Whether the model has no `call`, or a stateful layer that has yet to learn a batch's size."""
-    stateful = (x for x in model._flatten_layers() if getattr(x, "stateful", False))
-    has_call = type(model).call is not sys.modules["keras"].Model.call
-    return not has_call or not all(layer.built for layer in stateful)
+def is_backed_up(model: Any) -> bool:
+    """Whether the model's `fit` is running, with a `BackupAndRestore` on this or another worker."""
+    keras = sys.modules["keras"]
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        is_fit = frame.f_code.co_name == "fit" and frame.f_globals.get("__name__") == _TRAINER
+        if is_fit and frame.f_locals["self"] is model:
+            given = frame.f_locals["callbacks"]
+            is_list = isinstance(given, keras.callbacks.CallbackList)
+            return any(
+                isinstance(x, keras.callbacks.BackupAndRestore) or getattr(x, "a_peer_backs_up", 0)
+                for x in (given.callbacks if is_list else keras.tree.flatten(given))
+            )
+    return False
 
 
 def declared_batch_sizes(model: Any) -> list[int]:

@@ -1,7 +1,11 @@
-"""The batch from which Keras 3 builds a model before its first step.
+"""Whether Keras 3 builds a model before its first step, and from which batch.
 
-Left alone, Keras averages the replicas' shares to get one, which works only for dense numbers of
-one shape. It needs nothing but shapes and dtypes, so it is given the first replica's share.
+With no strategy, the first step builds what it uses. Under one, Keras builds everything beforehand,
+by calling the model on one share with `training=False`. That gives other variables if the step
+changes the batch, or trains other weights. So we skip it, unless something needs it.
+
+Keras then averages the replicas' shares to get a batch, which works only for dense numbers of one
+shape. It needs nothing but shapes and dtypes, so it is given the first replica's share.
 """
 
 from __future__ import annotations
@@ -11,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, distributed_input, keras_trainer
+from shared_vars._tf import distribute, keras_compiled, keras_trainer
 from shared_vars._tf.classes import wrap_method
 from shared_vars.settings import settings_of
 
@@ -19,21 +23,13 @@ from shared_vars.settings import settings_of
 def peek(
     strategy: Any, caller: keras_trainer.Caller, dataset: Any, iterate: Callable[[Any], Any]
 ) -> Iterator[Any]:
-    """What Keras iterates over in place of `iterate(dataset)`: one plain batch.
-
-    One device does not peek, and each iterator moves a seeded shuffle on to its next order. So the
-    batch is made up if the dataset's type says enough, unless TensorFlow's own numbers are wanted.
-    """
+    """What Keras iterates over in place of `iterate(dataset)`: one plain batch, or None."""
+    if not _builds_early(caller.model):
+        return iter([None])
     read_ahead = keras_trainer.batches_read_ahead(caller.data_adapter)
     needed = keras_trainer.needs_batch(caller.model)
-    like_one_device = getattr(settings_of(strategy), "like_one_device", False)
-    if like_one_device and needed:
-        specs = tf.nest.map_structure(distributed_input.first_spec, dataset.element_spec)
-        if all(map(_says_enough, tf.nest.flatten(specs))):
-            rows = next(iter(keras_trainer.declared_batch_sizes(caller.model)), None)
-            return iter([tf.nest.map_structure(lambda spec: _made_up(spec, rows), specs)])
-    if read_ahead is None and (needed or not like_one_device):
-        batches = iterate(dataset)
+    if read_ahead is None:
+        batches = iterate(dataset)  # Even if unread, it moves a seeded shuffle on, as Keras's does.
     elif needed:
         # A generator cannot start again, so all that an iterator prefetched from it would be lost.
         batches = iterate(strategy.experimental_distribute_dataset(read_ahead))
@@ -43,43 +39,25 @@ def peek(
 
 
 def build_from_any_batch(model: Any) -> None:
-    """Lets the model be built from ragged and sparse tensors, or by a step of its own."""
+    """Lets the model be built by its step, or from ragged and sparse tensors."""
     wrap_method(model, "_symbolic_build", _symbolic_build)
 
 
-def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> None:
-    """Under a strategy, Keras builds a model early, by calling it on a share's first part.
-
-    That need not work: a step of the user's may use its batch in any way, and a stateful layer
-    needs the whole batch's size. The step then builds what it uses, as it does on one device, and
-    raises any error that is the model's own.
-    """
-    can_wait = getattr(settings_of(model.distribute_strategy), "like_one_device", False)
-    if can_wait and keras_trainer.is_built_by_its_step(model):
-        return None
-    try:
-        if not any(map(_is_composite, tf.nest.flatten(data_batch))):
-            return stock(iterator=iterator, data_batch=data_batch)
-        return keras_trainer.build_from(model, lambda: tf.nest.map_structure(_symbolic, data_batch))
-    except Exception:
-        if not can_wait:
-            raise
-
-
-def _says_enough(spec: Any) -> bool:
-    if spec.value_type is type(None):
+def _builds_early(model: Any) -> bool:
+    """True for TensorFlow's own numbers, and where `BackupAndRestore` would refuse the model."""
+    if not getattr(settings_of(model.distribute_strategy), "like_one_device", False):
         return True
-    return (
-        isinstance(spec, tf.TensorSpec)
-        and bool(spec.shape.rank)
-        and spec.shape[1:].is_fully_defined()
-    )
+    return not model.built and keras_trainer.is_backed_up(model)
 
 
-def _made_up(spec: Any, rows: int | None) -> Any:
-    if spec.value_type is type(None):
-        return None
-    return tf.zeros([rows or spec.shape[0] or 1, *spec.shape[1:]], spec.dtype)
+def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> None:
+    keras_compiled.watch_builds(model)
+    if not _builds_early(model):
+        return
+    if any(map(_is_composite, tf.nest.flatten(data_batch))):
+        keras_trainer.build_from(model, lambda: tf.nest.map_structure(_symbolic, data_batch))
+    else:
+        stock(iterator=iterator, data_batch=data_batch)
 
 
 def _symbolic(value: Any) -> Any:

@@ -51,12 +51,13 @@ KINDS = {
         ("sparse", False, 3, 2),
     ],
 )
-def test_any_first_batch(kind, built, rows, replicas):
+@pytest.mark.parametrize("builds_early", [False, True])
+def test_any_first_batch(kind, built, rows, replicas, builds_early):
     encode, densify = KINDS[kind]
     x = encode(ROWS[:rows])
     expected = np.sum(densify(x), axis=1, keepdims=True)
     data = tf.data.Dataset.from_tensor_slices((x, expected + 2)).batch(8)
-    with mirrored(replicas).scope():
+    with mirrored(replicas, like_one_device=not builds_early).scope():
         model = Summed(densify)
         if built:
             model(x)
@@ -88,9 +89,10 @@ def test_an_optional_input_that_is_none():
         assert model.evaluate(*data, verbose=0)[1] == pytest.approx(ROWS.sum(1).mean())
 
 
-def test_a_generator_loses_no_batch():
+@pytest.mark.parametrize("builds_early", [False, True])
+def test_a_generator_loses_no_batch(builds_early):
     batches = ((np.full((2, 4), step, "float32"), np.zeros((2, 1))) for step in range(12))
-    with mirrored().scope():
+    with mirrored(like_one_device=not builds_early).scope():
         model = Summed(tf.identity)
         model.compile(keras.optimizers.SGD(0.0), "mae")
     assert model.fit(batches, shuffle=False, verbose=0).history["loss"] == [4 * 5.5]

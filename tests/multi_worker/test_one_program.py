@@ -264,21 +264,22 @@ def only_the_chief_has_a_backup(strategy, rank, folder):
 def terminated(strategy, rank, folder):
     """SIGTERM comes within an epoch, at an epoch's last step, and between epochs."""
     model = compiled(strategy, dropout=True)
-    with strategy.scope():
-        model.optimizer.build(model.trainable_variables)
-    variables = [*model.variables, *model.optimizer.variables]
-    start = [variable.numpy() for variable in variables]
+    start = [variable.numpy() for variable in model.variables]
 
     def terminate():
         if rank == 1:
             signal.raise_signal(signal.SIGTERM)
 
     def fit(*more):
-        for variable, value in zip(variables, start):
+        for variable, value in zip(model.variables, start):
             variable.assign(value)
+        with strategy.scope():  # As after a restart, the optimizer and the metrics are not built.
+            model.compile(keras.optimizers.SGD(0.05, 0.9), "mse", metrics=["mae"])
         batches = Dataset.from_tensor_slices((X, Y)).shuffle(len(X), seed=3).batch(BATCH)
         decay = callbacks.LearningRateScheduler(lambda _, rate: rate * 0.8)
-        log = callbacks.LambdaCallback(on_epoch_end=lambda _, logs: losses.append(logs["loss"]))
+        log = callbacks.LambdaCallback(
+            on_epoch_end=lambda _, logs: losses.extend([logs["loss"], logs["mae"]])
+        )
         try:
             model.fit(batches, epochs=4, callbacks=[decay, log, *more], **QUIET)
         except SystemExit as exit:

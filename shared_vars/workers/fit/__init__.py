@@ -43,6 +43,7 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         "initial_epoch": int(call.get("initial_epoch", 0)),
         "seed": peers.seeds.getrandbits(62),
         "backs_up": bool(backups),
+        "restores": any(map(keras_fit.has_backup, backups)),
         "bookmark": Bookmark.read(backups[0]) if backups and peers.roster.rank == 0 else None,
     }
     everyone = peers.exchange("fit", mine, "starting fit", patient=True)
@@ -57,12 +58,13 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
     stopping = Stopping(peers, bulletin_of(model.distribute_strategy), resuming.back_up)
     with contextlib.ExitStack() as stack:
         cleaner = stack.enter_context(writers.one_for_each_folder(peers, callbacks))
-        if any(each["backs_up"] for each in everyone):
+        alike = _BuildingAlike(everyone)
+        if alike.a_peer_backs_up:
             stack.enter_context(stopping.catching_sigterm())
         keras_fit.on_next_epochs(model, resuming.receive_epochs)
         stack.callback(keras_fit.on_next_epochs, model, None)
         last = [cleaner, _FromChief(peers), resuming, stopping]
-        joined = [resuming.first, *callbacks, *last]
+        joined = [alike, resuming.first, *callbacks, *last]
         if is_list:
             stack.enter_context(_holding(given, joined, model))
         else:
@@ -71,6 +73,20 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Once all are here, every writer has closed its files.
         peers.exchange("fitted", None, "ending fit", patient=True)
     return history
+
+
+class _BuildingAlike(keras.callbacks.Callback):
+    """Has every worker build what `BackupAndRestore` builds on some. It is listed first."""
+
+    def __init__(self, everyone: list[dict[str, Any]]) -> None:
+        super().__init__()
+        self.a_peer_backs_up = any(each["backs_up"] for each in everyone)
+        self._restores = any(each["restores"] for each in everyone)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        optimizer = self.model.optimizer
+        if self._restores and optimizer is not None and not optimizer.built:
+            optimizer.build(self.model.trainable_variables)
 
 
 class _FromChief(keras.callbacks.Callback):

@@ -24,6 +24,7 @@ class Bookmark:
         seed: The source of the seeds that the data was given.
         logs: Those of the last step.
         values: Those of the seed generators, the learning rate and the metrics.
+        built_for: What the loss and the metrics need to make their variables before a step.
     """
 
     epoch: int
@@ -33,6 +34,7 @@ class Bookmark:
     seed: int
     logs: dict[str, Any]
     values: dict[str, list[Any]]
+    built_for: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def read(backup: Any) -> dict[str, Any] | None:

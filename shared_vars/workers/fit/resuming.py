@@ -5,13 +5,14 @@ Left alone, Keras would begin the epoch again, with weights that have already se
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from shared_vars._tf import keras_fit
+from shared_vars._tf import keras_compiled, keras_fit
 from shared_vars.workers.fit.bookmark import Bookmark
 
 
@@ -56,9 +57,9 @@ class Resuming(keras.callbacks.Callback):
         mark, self._bookmark = self._bookmark, None
         if mark:
             self._steps, self._logs = mark.steps, mark.logs
+            keras_compiled.build(self.model, mark.built_for)
             for kind, variables in self._unsaved().items():
-                for variable, value in zip(variables, mark.values[kind]):
-                    keras_fit.set_value(variable, np.array(value, variable.dtype))
+                _restore(kind, variables, mark.values[kind])
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._steps, self._logs = batch + 1, logs or {}
@@ -79,6 +80,7 @@ class Resuming(keras.callbacks.Callback):
                 kind: [np.asarray(variable.numpy()).tolist() for variable in variables]
                 for kind, variables in self._unsaved().items()
             },
+            built_for=keras_compiled.built_for(self.model),
         )
         for backup in self._backups:
             keras_fit.back_up(backup, self._epoch)
@@ -105,3 +107,16 @@ class Resuming(keras.callbacks.Callback):
             unsaved["rate"] = [rate] if isinstance(rate, keras.Variable) else []
             unsaved["metrics"] = model.metrics_variables
         return unsaved
+
+
+def _restore(kind: str, variables: Sequence[Any], values: Sequence[Any]) -> None:
+    if len(variables) != len(values):
+        warnings.warn(
+            f"The backup has {len(values)} variables for the model's {kind}, which now have "
+            f"{len(variables)}, so they start afresh. A layer or metric that only your own step "
+            "uses must be built before `fit` to be restored.",
+            stacklevel=2,
+        )
+        return
+    for variable, value in zip(variables, values):
+        keras_fit.set_value(variable, np.array(value, variable.dtype))

@@ -1,0 +1,170 @@
+"""A model's first step builds what it uses, as on one device."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from tests.support import mirrored
+from tests.training.twins import (
+    CLOSE,
+    assert_same_logs,
+    assert_same_weights,
+    fit,
+    no_warnings,
+    rows,
+)
+
+pytestmark = no_warnings
+X, Y = rows(12, 4), rows(12, 1, seed=1)
+
+
+class Plain(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = layers.Dense(3), layers.Dense(1)
+
+    def call(self, x):
+        return self.head(self.body(x))
+
+
+class WithHeadForTraining(Plain):
+    def __init__(self):
+        super().__init__()
+        self.extra = layers.Dense(1)
+
+    def call(self, x, training=False):
+        return super().call(x) + (self.extra(x) if training else 0.0)
+
+
+class WithFixedRows(Plain):
+    def call(self, x):
+        return super().call(tf.reshape(x, [6, -1]))
+
+
+class WithAFeatureForEachRow(Plain):
+    def call(self, x):
+        return super().call(x @ tf.transpose(x))
+
+
+class OwnStep(Plain):
+    def features(self, x, y):
+        return x
+
+    def trained(self):
+        return self.trainable_variables
+
+    def loss_of(self, errors):
+        return tf.reduce_mean(errors)
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            predictions = self(self.features(*data))
+            loss = self.loss_of(tf.square(predictions - data[1]))
+        self.optimizer.apply(tape.gradient(loss, self.trained()), self.trained())
+        return self.compute_metrics(*data, predictions)
+
+
+class SeesLabels(OwnStep):
+    def features(self, x, y):
+        return tf.concat([x, y], 1)
+
+
+class TrainsOnlyItsHead(OwnStep):
+    def trained(self):
+        return self.head.trainable_variables
+
+
+class TrainsAPlainVariable(OwnStep):
+    def __init__(self):
+        super().__init__()
+        self.gain = tf.Variable(1.0)
+
+    def features(self, x, y):
+        return x * self.gain
+
+    def trained(self):
+        return [*self.trainable_variables, self.gain]
+
+
+class CallsALayerOfItsOwn(OwnStep):
+    def __init__(self):
+        super().__init__()
+        self.first = layers.Dense(4)
+
+    def features(self, x, y):
+        return self.first(x)
+
+
+class ForReplicas(SeesLabels):
+    def loss_of(self, errors):
+        return tf.nn.compute_average_loss(errors)
+
+
+def compiled(strategy, cls):
+    keras.utils.set_random_seed(0)
+    with strategy.scope():
+        model = cls()
+        model.compile(keras.optimizers.SGD(0.01, 0.9), "mse", metrics=["mae"])
+    return model
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [
+        WithHeadForTraining,
+        WithFixedRows,
+        WithAFeatureForEachRow,
+        pytest.param(SeesLabels, marks=pytest.mark.quick),
+        TrainsOnlyItsHead,
+        TrainsAPlainVariable,
+        CallsALayerOfItsOwn,
+        ForReplicas,
+    ],
+)
+def test_an_unbuilt_model_gets_one_devices_variables(cls):
+    alone, many = compiled(tf.distribute.get_strategy(), cls), compiled(mirrored(3), cls)
+    assert_same_logs(fit(many, X, Y), fit(alone, X, Y))
+    assert_same_weights(many, alone)
+    ours, theirs = many.optimizer.variables, alone.optimizer.variables
+    assert len(ours) == len(theirs)
+    for slot, expected in zip(ours, theirs):
+        np.testing.assert_allclose(slot.numpy(), expected.numpy(), **CLOSE)
+
+
+def test_evaluate_makes_no_slots_and_metrics_cost_no_second_trace():
+    calls = []
+
+    class Counting(Plain):
+        def test_step(self, data):
+            calls.append(self)
+            return super().test_step(data)
+
+    with mirrored().scope():
+        model = Counting()
+        model(X)
+        model.compile("adam", "mse", metrics=["mae"])
+    _, error = model.evaluate(X, Y, batch_size=6, verbose=0)
+    assert error == pytest.approx(np.abs(model(X) - Y).mean(), rel=1e-5)
+    assert len(calls) == 1
+    assert not model.optimizer.built
+
+
+def test_an_unbuilt_model_is_built_in_time_for_its_backup(tmp_path):
+    def train(*epochs):
+        backup = keras.callbacks.BackupAndRestore(tmp_path / str(epochs), delete_checkpoint=False)
+        for count in epochs:
+            model = compiled(mirrored(), Plain)
+            model.fit(X, Y, 6, count, 0, [backup], shuffle=False)
+        return model
+
+    assert_same_weights(train(1, 2), train(2))
+
+
+def test_tensorflows_own_numbers_come_with_its_early_build():
+    seen = []
+    model = compiled(mirrored(like_one_device=False), Plain)
+    look = keras.callbacks.LambdaCallback(on_train_begin=lambda _: seen.append(len(model.weights)))
+    model.fit(X, Y, callbacks=[look], verbose=0)
+    assert seen == [4]
