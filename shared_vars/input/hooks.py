@@ -142,6 +142,13 @@ class EagerIterator(Iterator[Any]):
         """This iterator's type and tensors, as `step_arguments` needs them on each step."""
         return self._type_spec, tf.nest.flatten(self, expand_composites=True)
 
+    @functools.cached_property
+    def shared_vars_has_open_rows(self: Any) -> bool:
+        """Whether the dataset's type leaves a share's number of rows unknown."""
+        specs = tf.nest.flatten(self.element_spec, expand_composites=True)
+        shapes = (x.shape for x in specs if isinstance(x, tf.TensorSpec) and x.shape.rank)
+        return any(shape[0] is None for shape in shapes)
+
     @added
     def _in_own_context(self: Any) -> bool:
         """False in a replica or another strategy's scope, where TensorFlow raises an error."""

@@ -35,13 +35,19 @@ def adopt_builder(strategy: Any, builder: Any) -> None:
 
 def _make_function(model: Any, make: Any, /, *args: Any, **kwargs: Any) -> Any:
     """XLA cannot compile a function that holds all replicas. It gets each replica's ops instead."""
+    before = _functions_of(model)
     if _strategy_compiles(model):
         with keras_trainer.without_xla(model):
             made = make(*args, **kwargs)
     else:
         made = make(*args, **kwargs)
-    _specialize_functions(model)
+    if _functions_of(model) != before:  # Each `train_on_batch` asks, and gets the same function.
+        _specialize_functions(model)
     return made
+
+
+def _functions_of(model: Any) -> tuple[Any, Any, Any]:
+    return model.train_function, model.test_function, model.predict_function
 
 
 def _strategy_compiles(model: Any) -> bool:
@@ -50,8 +56,7 @@ def _strategy_compiles(model: Any) -> bool:
 
 
 def _specialize_functions(model: Any) -> None:
-    made = (model.train_function, model.test_function, model.predict_function)
-    for name, fn in zip(("train_step", "test_step", "predict_step"), made):
+    for name, fn in zip(("train_step", "test_step", "predict_step"), _functions_of(model)):
         steps = keras_steps.steps_of(fn) if callable(fn) else None
         for function in (steps.on_batch, steps.on_iterator, steps.on_list) if steps else ():
             if steps and type(function) is tf.__internal__.function.Function:
@@ -131,12 +136,7 @@ def _fetch_and_step(steps: keras_steps.Steps, iterator: Any) -> Any:
     step = _step_of(steps.on_batch)
     if step is not None:
         # One device's trace would know no more of the rows than the dataset's type says.
-        specs = tf.nest.flatten(iterator.element_spec, expand_composites=True)
-        step.function.leaves_rows_open = any(
-            isinstance(x, tf.TensorSpec) and x.shape[:1].as_list() == [None]
-            for x in specs
-            if x.shape.rank
-        )
+        step.function.leaves_rows_open = iterator.shared_vars_has_open_rows
     logs = steps.on_batch(iterator.get_next()) if steps.model.steps_per_execution == 1 else None
     for _ in range(0 if logs is not None else steps.model.steps_per_execution):
         batch = iterator.get_next_as_optional()

@@ -52,6 +52,23 @@ def test_other_arguments_are_whole(strategy):
     assert (int(got["rows"]), got["none"]) == (6, None)
 
 
+def test_a_sum_that_is_divided_by_zero_is_infinite(strategy):
+    def ratios(x, divisor):
+        total = tf.reduce_sum(x)
+        return tf.minimum([total / divisor, total / 0.0], 5.0)
+
+    x = tf.constant([0.0, -1.0, 2.0, 3.0])
+    assert strategy.partition(ratios)(x, tf.zeros([])).numpy().tolist() == [5, 5]
+
+
+def test_sums_that_are_divided_by_counts_are_sent_as_one(strategy):
+    def mean(x):
+        return tf.reduce_sum(x) / tf.cast(tf.shape(x)[0], x.dtype) + tf.reduce_sum(x * x) / 4.0
+
+    assert strategy.partition(mean)(tf.constant([0.0, -1.0, 2.0, 3.0])) == 4.5
+    assert len(strategy.tracing_report().runs[-1].exchanges) == 1
+
+
 def test_the_equality_operator_needs_no_gather(strategy):
     fn = strategy.partition(lambda x: tf.reduce_sum(tf.cast((x != 0) == (x > 0), tf.int32)))
     assert int(fn(X[:7])) == (X[:7] >= 0).sum()

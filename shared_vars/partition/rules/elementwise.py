@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from shared_vars.partition.programs import sizes
@@ -50,9 +51,24 @@ def _elementwise(node: Node) -> Signature | list[Value] | None:
     inputs = [labels[len(labels) - rank :] for rank in ranks]
     dtype, kind = node.op.outputs[0].dtype, node.op.type
     linear: Any = [range(len(inputs))] if kind in _SUMS else _LINEAR.get(kind, ())
-    if dtype in (tf.bool, tf.string) or (kind == "RealDiv" and dtype.is_integer):
+    if dtype in (tf.bool, tf.string) or (kind == "RealDiv" and not _can_divide_terms(node)):
         linear = ()
     return Signature(inputs, [labels], linear=linear, broadcasts=True)
+
+
+def _can_divide_terms(node: Node) -> bool:
+    """Whether the divisor is a count of elements, or a constant with no zero in it.
+
+    Terms that are divided by zero may add up to NaN where their sum would give infinity.
+    """
+    divisor = node.inputs[1]
+    if divisor.dtype.is_integer or node.inputs[0].layout is not PARTIAL:
+        return False
+    maker = divisor.origin
+    if maker is not None and maker.op.type == "Cast" and maker.inputs[0].facts.entries is not None:
+        return all(x not in (None, 0) for x in maker.inputs[0].facts.entries.flat)
+    constant = tf.get_static_value(node.op.inputs[1])
+    return constant is not None and bool(np.all(constant))
 
 
 def _is_repeated_on_every_device(node: Node) -> bool:
