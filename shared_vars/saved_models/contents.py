@@ -29,7 +29,7 @@ def of(source: reading.Source) -> Contents:
     top, contents = Path(source.directory), Contents()
     used = {*reading.variable_files(source), *reading.asset_files(source)}
     hold_used = {parent for path in used for parent in path.parents}
-    written_anew = {Path(name) for name in (*locating.GRAPH_FILES, FINGERPRINT)}
+    written_anew = {Path(os.path.basename(source.file)), Path(FINGERPRINT)}
 
     def walk(directory: Path, roots: list[Path], above: list[Path]) -> None:
         """Whatever lies under one of `roots` belongs to the model."""
@@ -42,7 +42,9 @@ def of(source: reading.Source) -> Contents:
                 continue
             real = _real(top / path)
             belongs = path in used or any(map(real.is_relative_to, roots))
-            if not (belongs or (path in hold_used and real.is_dir())):
+            if str(path) in locating.GRAPH_FILES:
+                contents.left_out[path] = "it is a second graph file, which TensorFlow would ignore"
+            elif not (belongs or (path in hold_used and real.is_dir())):
                 contents.left_out[path] = "it is behind a link out of the model, and is not used"
             elif real.is_file():
                 contents.copied.append(path)

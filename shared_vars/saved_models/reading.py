@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import collections
 import dataclasses
 import math
 import os
@@ -75,8 +76,11 @@ def variable_files(source: Source) -> list[pathlib.Path]:
         for graph in source.proto.meta_graphs
     ):
         return []
-    names = ["variables.index", *filter(_SHARD.fullmatch, os.listdir(directory))]
-    return [pathlib.Path("variables", name) for name in names]
+    shards = [found for found in map(_SHARD.fullmatch, os.listdir(directory)) if found]
+    present = collections.Counter(int(found[1]) for found in shards)
+    # Only a complete set can be restored. Any other shard is left over from an earlier export.
+    complete = [found[0] for found in shards if present[int(found[1])] >= int(found[1])]
+    return [pathlib.Path("variables", name) for name in ("variables.index", *complete)]
 
 
 def missing_assets(source: Source) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from shared_vars._tf.protos import NodeDef
 from shared_vars._tf.saved_model_internals import MetaGraphDef
 from shared_vars.rewrite import GraphView, is_unseeded, reached
 from shared_vars.saved_models import locating, references, samples, variable_devices
@@ -19,6 +20,7 @@ from shared_vars.saved_models.errors import SavedModelError, one_line
 from shared_vars.saved_models.reading import Source
 
 IDENTICAL, CLOSE = "identical", "equal but for rounding"
+_DIFFERS, _FAILS = "gives other outputs", "fails"
 
 _TIMEOUT_MS = 120_000  # A signature may wait for ever on a queue.
 # Name prefixes of the ops that write files or call servers. They must not run on made-up inputs.
@@ -93,7 +95,9 @@ def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check
     if differing:
         again = _outcomes(calls, expected, _replay(original, meta_graph, calls)[0])
         for name in differing:
-            if name not in random and again[name] in (IDENTICAL, CLOSE):
+            repeats = name not in random and again[name] in (IDENTICAL, CLOSE)
+            only_copy_fails = _is_failure(outcomes[name]) and not _is_failure(again[name])
+            if repeats or only_copy_fails:
                 raise _merge_bug(f"{outcomes[name]} in signature {name!r}")
             untried[name] = "the source's own outputs change from run to run"
     tags = references.label(meta_graph)
@@ -122,7 +126,7 @@ def _run_source(
         nodes = list(reached(graph, fetches, library.get))
         if any(is_unseeded(node) for _, node in nodes):
             random.add(name)
-        if op := next((node.op for _, node in nodes if node.op.startswith(_WRITING_OPS)), None):
+        if op := next((node.op for _, node in nodes if _acts_outside(node)), None):
             untried[name] = f"it acts outside the model ({op})"
             continue
         try:
@@ -133,13 +137,34 @@ def _run_source(
         for feed in feeds:
             calls.append(_Call(name, fetches, feed))
             results.append(_run(session, calls[-1]))
-            if not isinstance(results[-1], Exception):
+            if not isinstance(results[-1], Exception) and any(map(_has_a_value, results[-1])):
                 accepted.append(calls[-1])
                 break
         else:
-            untried[name] = f"the source rejects made-up inputs: {results[-len(feeds)]}"
+            first = results[-len(feeds)]
+            untried[name] = (
+                f"the source rejects made-up inputs: {first}"
+                if isinstance(first, Exception)
+                else "the source's outputs are empty or not finite for made-up inputs"
+            )
     results += [_run(session, call) for call in accepted]
     return calls + accepted, results, untried, random
+
+
+def _acts_outside(node: NodeDef) -> bool:
+    if node.op == "PrintV2" and "output_stream" in node.attr:
+        return node.attr["output_stream"].s.startswith(b"file://")
+    return node.op.startswith(_WRITING_OPS)
+
+
+def _has_a_value(output: Any) -> bool:
+    """False if it is empty or all NaN and infinite, as it would be with wrong weights too."""
+    array = np.asarray(output)
+    return bool(np.isfinite(array.astype(complex)).any() if _is_inexact(array) else array.size)
+
+
+def _is_inexact(array: Any) -> bool:
+    return array.dtype.kind in "fc" or array.dtype.name == "bfloat16"
 
 
 def _replay(
@@ -167,27 +192,35 @@ def _outcomes(calls: Sequence[_Call], expected: list[Any], actual: list[Any]) ->
         if isinstance(wanted, Exception):
             continue
         if isinstance(got, Exception):
-            found = [f"fails ({got})"]
+            found = [f"{_FAILS} ({got})"]
         else:
             found = [_match(np.asarray(a), np.asarray(b)) for a, b in zip(wanted, got)]
         found.append(outcomes.get(call.signature, IDENTICAL))
-        outcomes[call.signature] = max(found, key=lambda x: {IDENTICAL: 0, CLOSE: 1}.get(x, 2))
+        outcomes[call.signature] = max(found, key=_severity)
     return outcomes
+
+
+def _severity(outcome: str) -> int:
+    return 3 if _is_failure(outcome) else (IDENTICAL, CLOSE, _DIFFERS).index(outcome)
+
+
+def _is_failure(outcome: str) -> bool:
+    return outcome.startswith(_FAILS)
 
 
 def _match(wanted: Any, got: Any) -> str:
     if wanted.shape != got.shape or wanted.dtype != got.dtype:
-        return "gives other outputs"
+        return _DIFFERS
     if wanted.tobytes() == got.tobytes() or np.array_equal(wanted, got):
         return IDENTICAL
-    if wanted.dtype.kind in "fc" or wanted.dtype.name == "bfloat16":
+    if _is_inexact(wanted):
         # Some kernels, above all on GPUs, add in an order that changes from run to run.
         tolerance = 1e-2 if wanted.dtype.itemsize == 2 else 1e-5
         wanted, got = wanted.astype(complex), got.astype(complex)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         if np.allclose(got, wanted, rtol=0, atol=tolerance * scale, equal_nan=True):
             return CLOSE
-    return "gives other outputs"
+    return _DIFFERS
 
 
 def _check_eager_load(meta_graph: MetaGraphDef, original: str, merged: str) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import struct
 
 import pytest
@@ -88,8 +89,10 @@ def test_an_access_list_is_not_widened_to_the_group(public, merged):
 @pytest.mark.parametrize("linked", ["files", "directories"])
 def test_links_out_are_followed_only_to_what_the_model_uses(public, merged, tmp_path, linked):
     cache, source = public(exports.stateful, "cache"), tmp_path / "src"
-    for folder in ("", "assets", "variables"):
-        (cache / folder / "secret").write_text("no part of the model")
+    strays = {"secret", "assets/secret", "variables/secret", "saved_model.pbtxt"}
+    strays.add("variables/variables.data-00003-of-00009")
+    for name in strays:
+        (cache / name).write_text("no part of the model")
     source.mkdir()
     for path in sorted(cache.rglob("*") if linked == "files" else cache.iterdir()):
         link = source / path.relative_to(cache)
@@ -97,9 +100,8 @@ def test_links_out_are_followed_only_to_what_the_model_uses(public, merged, tmp_
 
     path, out = merged(source, "--noverify")
     warm_up = "assets.extra/tf_serving_warmup_requests"
-    strays = {"secret", "assets/secret", "variables/secret"}
     assert files(path).keys() == files(cache).keys() - strays - {warm_up}
-    listed = {line.split(":")[0].strip() for line in out.splitlines() if "link out" in line}
+    listed = set(re.findall(r"\n  (\S+): ", out.split("Left out:")[1]))
     assert listed == strays | {warm_up if linked == "files" else "assets.extra"}
     assert not any(x.is_symlink() for x in path.rglob("*"))
     assert Server(path)(x=["two", "1"]) == {"y": [130.5, 20.5]}

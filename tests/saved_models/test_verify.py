@@ -75,6 +75,20 @@ def test_a_wrong_write_is_noticed(refused, sabotage, tmp_path):
     assert "other outputs in signature 'step'" in refused("merge", source, tmp_path / "dst")
 
 
+def test_a_random_signature_that_fails_in_the_copy_is_noticed(refused, sabotage, tmp_path):
+    def build(x, w, b):
+        with tf.control_dependencies([tf.Assert(tf.reduce_all(x < 1), [x])]):
+            noisy = tf.random.normal([8]) * w
+        return {
+            "fine": exports.signature({"x": x}, w * x + b),
+            "random": exports.signature({"x": x}, noisy),
+        }
+
+    sabotage(lambda node: setattr(node, "op", node.op.replace("Less", "Greater")))
+    source = exports.tf1_graph(tmp_path / "src", build)
+    assert re.search("fails .* in signature 'random'", refused("merge", source, tmp_path / "dst"))
+
+
 def test_a_result_that_only_a_session_opens_is_not_written(exported, refused, sabotage, tmp_path):
     def damage(node):
         if node.op == "NoOp":
@@ -91,8 +105,11 @@ def test_signatures_that_cannot_be_tried_are_named(merged, tmp_path, monkeypatch
             written = w * b
         with tf.control_dependencies([tf.debugging.assert_negative(x)]):
             picky = w * x
+        with tf.control_dependencies([tf.print(x, output_stream=f"file://{tmp_path}/log")]):
+            logged = w * x
         image = v1.placeholder(tf.float32, [None, None, None, 1])
         return {
+            "logs": exports.signature({"x": x}, logged),
             "fine": exports.signature({"x": x}, w * x + b),
             "image": exports.signature({"x": image}, tf.nn.avg_pool2d(image * w, 9, 1, "VALID")),
             "picky": exports.signature({"x": x}, picky),
@@ -109,12 +126,15 @@ def test_signatures_that_cannot_be_tried_are_named(merged, tmp_path, monkeypatch
     assert "random: the source's own outputs change from run to run" in untried
     assert "variant: it takes a variant tensor" in untried
     assert "writes: it acts outside the model (WriteFile)" in untried
+    assert "logs: it acts outside the model (PrintV2)" in untried
     assert sorted(os.listdir(tmp_path)) == ["dst", "src"]
 
 
 def test_nothing_is_written_if_no_signature_can_be_tried(merged, refused, tmp_path):
     def build(x, w, b):
         return {
+            "empty": exports.signature({"x": x}, tf.where(w * x > 100)),
+            "nan": exports.signature({"x": x}, w * tf.math.log(x - 5) + b),
             "random": exports.signature({}, tf.random.normal([8]) * w + b),
             "silent": v1.saved_model.build_signature_def(),
         }
@@ -123,6 +143,8 @@ def test_nothing_is_written_if_no_signature_can_be_tried(merged, refused, tmp_pa
     line = refused("merge", source, tmp_path / "new/dst")
     assert "random: the source's own outputs change from run to run" in line
     assert "silent: it has no outputs" in line
+    for name in ("empty", "nan"):
+        assert f"{name}: the source's outputs are empty or not finite" in line
     assert "--noverify" in line
     assert os.listdir(tmp_path) == ["src"]
     assert stored_ops(merged(source, "--noverify")[0])["_VarHandlesOp"] == 1
