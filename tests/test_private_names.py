@@ -376,9 +376,9 @@ def test_calls_of_layers_and_losses_are_seen():
     with keras_training.watching_calls(lambda call: contextlib.nullcontext(calls.append(call))):
         y = layer(x, training=True)
         loss(x, y)
-    assert [call.callee for call in calls[-2:]] == [layer, loss]
-    assert calls[-2].outputs is y
-    assert calls[-2].context.entry_layer is layer
+    assert [call.callee for call in calls] == [layer, loss]
+    assert calls[0].outputs is y
+    assert calls[0].context.entry_layer is layer
 
 
 def test_ops_without_a_seed_draw_from_the_generator_that_we_set():

@@ -91,7 +91,8 @@ def watching_calls(watch: Callable[[Call], Any]) -> Iterator[None]:
 
 
 def _call_in(frame: FrameType) -> Call | None:
-    if frame.f_code is _LAYER_CALL:
+    # Keras 3.10 also opens a scope for `build`, before the call has a context.
+    if frame.f_code is _LAYER_CALL and "call_context" in frame.f_locals:
         names = frame.f_locals
         context = copy.copy(global_state.get_global_attribute("current_call_ctx"))
         return Call(names["self"], names["args"], names["kwargs"], context)

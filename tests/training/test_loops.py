@@ -147,6 +147,26 @@ class Autoencoder(keras.Model):
         return self.head(self.code)
 
 
+@pytest.mark.quick
+def test_a_penalty_on_a_layer_that_is_called_twice():
+    class Twice(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner = layers.Dense(4)
+
+        def call(self, x):
+            code = self.inner(2 * self.inner(x) + 1)
+            self.add_loss(ops.sum(ops.square(ops.mean(code, axis=0))))
+            return code[:, :2]
+
+    def make():
+        model = Twice()
+        model(X)
+        return compiled(model)
+
+    assert_loops_alike(make, from_model, replicas=2)
+
+
 def test_a_penalty_uses_what_the_inner_layers_drew():
     strategy = mirrored(3)
     with strategy.scope():
