@@ -198,7 +198,7 @@ def _scaling(op: Any, replicas: int) -> Any:
     if op.type not in ("Mul", "RealDiv") or op.outputs[0].shape.rank != 0:
         return None
     if op.type == "Mul" and replicas == 2:
-        return None  # Many losses have a half in them.
+        return None  # A factor of 0.5 is common in losses, so it is no sign of two replicas.
     factor = replicas if op.type == "RealDiv" else 1 / replicas
     for constant in op.inputs:
         is_written = constant.op.type == "Const" and "gradient_tape/" not in constant.op.name

@@ -109,7 +109,7 @@ class Step:
             if self._is_declared or self._has_run or not self.function.failed_in_users_code:
                 raise
             func_graphs.abandon_trace(error)
-            guess, failure = f"it fails on the whole batch ({_last_words(error)})", error
+            guess, failure = f"it fails on the whole batch ({_shape_error_line(error)})", error
         else:
             _kinds.setdefault(self._model, {})[self._name] = _ONE_DEVICE
             return then(results) if then else results
@@ -208,7 +208,7 @@ def _end_trace(question: str) -> None:
     raise _WrittenForReplicas
 
 
-def _last_words(error: Exception) -> str:
+def _shape_error_line(error: Exception) -> str:
     lines = [
         x.strip() for x in str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").splitlines()
     ]

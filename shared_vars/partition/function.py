@@ -216,5 +216,5 @@ class Partitioned:
 
 
 def _line_length(source: bulletin.Source) -> int:
-    """A line on the next batch says whether there is one, and then has its census."""
+    """The length of a worker's message on its next batch: a flag, then its shares' sizes."""
     return 1 + source.census.shape[1]

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, func_graphs
+from shared_vars._tf import autograph, func_graphs, variable_makers
 from shared_vars.collectives import nested
 from shared_vars.optimizers.joint_updates import JointUpdate
 from shared_vars.shared_traces.refusal import CannotShare
+
+_MAKES_VARIABLES = "it makes variables"
 
 
 class Deferred(NamedTuple):
@@ -43,9 +45,13 @@ class AnyReplica(tf.distribute.ReplicaContext):
         raise self.refusal
 
     @autograph.unconverted
-    def create_variable(self, next_creator: Any, **kwargs: Any) -> NoReturn:
+    def create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
         """A variable creator. The ops that initialize a variable must run only once."""
-        self.refuse("it makes variables")
+        if not (variable_makers.deferred_variables() and tf.executing_eagerly()):
+            self.refuse(_MAKES_VARIABLES)
+        # Keras 3 has marked these variables' layers as built, and would never try them again.
+        self.refusal = CannotShare(_MAKES_VARIABLES)
+        return next_creator(**kwargs)
 
     def can_defer(self) -> bool:
         return tf.compat.v1.get_default_graph() is self._graph

@@ -146,6 +146,25 @@ def test_a_dropped_trace_leaves_no_layer_or_optimizer_half_built(built, pack):
     assert (latest(strategy).step, latest(strategy).shared) == ("step", True)
 
 
+def test_a_model_that_keras_builds_by_a_symbolic_call_gets_its_variables():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = keras.layers.Dense(3), keras.layers.Dense(1)
+
+        def call(self, x):
+            return self.head(self.body(x))
+
+    strategy = mirrored(REPLICAS, trace_once=True)
+    with strategy.scope():
+        model = Net()
+    x = shares(strategy)
+    run = tf.function(lambda x: strategy.gather(strategy.run(model, (x,)), 0))
+    outputs = run(x)
+    assert [len(weight.value.values) for weight in model.weights] == [REPLICAS] * 4
+    np.testing.assert_allclose(outputs, model(strategy.gather(x, 0)), atol=1e-5)
+
+
 def test_work_does_not_grow_with_the_replicas():
     def ops(replicas):
         strategy = mirrored(replicas, trace_once=True)

@@ -18,7 +18,7 @@ from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Need, Value
 
 _FEW = 256  # With no more elements than this, every device may as well repeat an op.
-# These add in no fixed order there, so no two devices can be relied on to round alike.
+# On GPUs these add in no fixed order, so two devices may round differently.
 _ATOMIC_ON_GPUS = ("ScatterNd", "TensorScatterAdd", "TensorScatterSub", "UnsortedSegmentSum")
 
 

@@ -23,7 +23,8 @@ from shared_vars.partition.programs.layouts import (
 from shared_vars.partition.programs.program import Exchange, Program
 
 _MOST_SLICED_AXES = 7
-_DEEPEST_REQUEST = 100  # So many ops in a row are computed on shares for a request. Then we slice.
+# The longest chain of ops that is recomputed on shares. The result of a longer one is sliced.
+_DEEPEST_REQUEST = 100
 
 
 @dataclasses.dataclass(frozen=True)

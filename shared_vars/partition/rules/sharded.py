@@ -126,7 +126,7 @@ class _Queue:
         self._latest: dict[Any, int] = {}
 
     def use_before_last(self) -> list[Any]:
-        """A result of that use, if there is one."""
+        """A result of the op that used the gather before last, if any."""
         results = (
             next((x for op in tensor.consumers() for x in op.outputs if x.dtype.is_floating), None)
             for tensor in reversed(self.given_out)
@@ -137,7 +137,7 @@ class _Queue:
         return [] if result is None else [result]
 
     def wait_for(self, program: Program, reduction: Joint) -> None:
-        """A layer's gradient needs the gather of the layer above, and holds back the third next."""
+        """Makes the third gather after the last one that `reduction` needs wait for it."""
         self._latest.update({gather: at for at, gather in enumerate(self.gathers)})
         at = self._latest_gather_before(program, reduction) + 3
         if at < len(self.gathers):
