@@ -149,9 +149,7 @@ class Step:
         """The replica's results, and the moments that are yet to go into the statistics."""
         keras_training.set_global_seed_generator(seeds.Unseeded())
         one_device.listen_in_replica(functools.partial(_note_question, share))
-        counted = self.model.metrics if self.repeated else []
-        states = [variable for metric in counted for variable in metric.variables]
-        before = [tf.identity(x) for x in states]
+        before = {id(x): tf.identity(x) for x in self._metric_states()} if self.repeated else {}
         with shares.running(share), keras_training.watching_calls(self._watch):
             results = shares.converted(self._fn)(*args, **kwargs)
             _undo_second_division(share)
@@ -164,11 +162,14 @@ class Step:
                 results = metrics.without_results(share, results)
         if self.repeated:  # Each row must count, and come back, once.
             first = tf.equal(shares.replica_id(), 0)
-            for state, value in zip(states, before):
-                state.assign(tf.where(first, state, value))
+            for state in self._metric_states():  # The step may have built some.
+                state.assign(tf.where(first, state, before.get(id(state), tf.zeros_like(state))))
             if self._name == "predict_step" and batches.can_be_dealt(results):
                 results = batches.own_rows(results, *batches.place_among_holders(results, True))
         return results, moments
+
+    def _metric_states(self) -> list[Any]:
+        return [variable for metric in self.model.metrics for variable in metric.variables]
 
 
 def _note_question(share: Share, _: str) -> None:
