@@ -18,18 +18,18 @@ class Settings:
     pack: bool
     trace_once: bool
     step_written_for: str | None
-    shard: bool = False
+    shard: bool
 
     @classmethod
     def of(
         cls,
-        merge: Mode = "auto",
-        like_one_device: bool = True,
-        sync_batch_norm: bool | None = None,
-        pack: bool | None = None,
-        trace_once: bool | None = None,
-        step_written_for: str | None = None,
-        shard: bool = False,
+        merge: Mode,
+        like_one_device: bool,
+        sync_batch_norm: bool | None,
+        pack: bool | None,
+        trace_once: bool | None,
+        step_written_for: str | None,
+        shard: bool,
     ) -> Settings:
         """Checks the arguments. If None, `pack` follows `like_one_device`; `trace_once` is off."""
         switches = {

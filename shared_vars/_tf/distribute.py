@@ -60,6 +60,11 @@ def replica_count(strategy: Any) -> int:
     return strategy.extended._num_replicas_in_sync
 
 
+def has_several_workers(strategy: Any) -> bool:
+    """Whether some of the replicas are in other processes."""
+    return replica_count(strategy) > len(strategy.extended.worker_devices)
+
+
 def worker_index(extended: Any) -> int:
     return getattr(extended, "_id_in_cluster", 0)
 

@@ -109,8 +109,9 @@ def sum_on_owners(
         return list(by_replica[0])
     values = [distribute.per_replica(shares) for shares in zip(*by_replica)]
     owners = [part.store.unit.owner for part in parts]
-    local = strategy.num_replicas_in_sync == len(extended.worker_devices)
-    if local and not distribute.chooses_its_reductions(extended):
+    if not (
+        distribute.has_several_workers(strategy) or distribute.chooses_its_reductions(extended)
+    ):
         return [
             distribute.select(0, extended.reduce_to("SUM", value, extended.worker_devices[owner]))
             for value, owner in zip(values, owners)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, func_graphs
+from shared_vars._tf import distribute, distribute, func_graphs
 from shared_vars.shared_traces.hooks import Deferred
 from shared_vars.shared_traces.refusal import CannotShare
 
@@ -21,7 +21,7 @@ _TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
 
 def check_ops(graph: Any, strategy: Any) -> list[Any]:
     """Raises CannotShare for an op that cannot be copied. Returns the ops at every depth."""
-    several_workers = len(strategy.extended.worker_devices) < strategy.num_replicas_in_sync
+    several_workers = distribute.has_several_workers(strategy)
     if graph.deferred_external_captures or graph.function_captures.control:
         raise CannotShare("it depends on a value or an op that is chosen for each call")
     ops = list(func_graphs.operations(graph))

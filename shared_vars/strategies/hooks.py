@@ -204,7 +204,7 @@ class _FirstReplicaVariable:
             copy = distribute.copy_on(distribute.index_of_own_parts(), self)
             return update_fn(copy, nested.first_replicas_value(value, self.dtype), **kwargs)
         # TensorFlow would give each worker the value of that worker's first replica.
-        if strategy.num_replicas_in_sync > len(strategy.extended.worker_devices):
+        if distribute.has_several_workers(strategy):
             value = nested.first_replicas_value(value, self.dtype)
         return super()._update_replica(update_fn, value, **kwargs)  # type: ignore[misc]
 

@@ -27,7 +27,7 @@ class MirroredStrategy(StrategyMixin, tf.distribute.MirroredStrategy):
         devices: Names or devices. The default is every GPU, or else every logical CPU.
         cross_device_ops: As for TensorFlow's class.
         merge: As for `StrategyMixin`.
-        **switches: Likewise: `like_one_device`, `sync_batch_norm`, `pack` and `trace_once`.
+        **switches: The other arguments of `StrategyMixin`.
     """
 
     def __init__(

@@ -11,16 +11,14 @@ import tensorflow as tf
 from shared_vars._tf import cluster
 from shared_vars._tf.classes import mix_in
 from shared_vars.rewrite.options import Mode
-from shared_vars.settings import Settings
 from shared_vars.strategies.mixin import StrategyMixin
 from shared_vars.strategies.multi_worker import hooks
-from shared_vars.workers import arrival, coordination, loopback, tf_config, watchdog
+from shared_vars.workers import loopback, tf_config, watchdog
 from shared_vars.workers.agreement import Agreement
 from shared_vars.workers.peers import DEFAULT_TIMEOUT, peers_of
 from shared_vars.workers.roster import Roster
 
 _LONGEST_TIMEOUT = 30 * 24 * 3600
-_LONGEST_HEARTBEAT_TIMEOUT = 10.0  # TensorFlow's default, so we notice a dead worker no later.
 _LONGEST_WAIT_AT_EXIT = 5.0
 _NARROW_DTYPES = (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16)
 
@@ -57,22 +55,14 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         give_up_after: float = watchdog.DEFAULT_LIMIT,
         **switches: Any,
     ) -> None:
-        # Mistakes in the arguments should not have to wait for the cluster.
-        Settings.of(merge, **switches)
         timeout = _checked_seconds("timeout", timeout)
         give_up_after = max(_checked_seconds("give_up_after", give_up_after), timeout)
         from_environment = tf.distribute.cluster_resolver.TFConfigClusterResolver
         resolver = cluster_resolver or from_environment()
         if type(resolver) is from_environment:
             tf_config.check(*cluster.task_given_to(resolver))
-        port = getattr(resolver, "port", None)
         roster = Roster.of(resolver) if tf.executing_eagerly() else None
-        if roster is not None and not cluster.runtime_started():
-            arrival.wait_for_cluster(roster, timeout, port)
-            coordination.set_timeouts(
-                roster, arrival=timeout, heartbeat=min(timeout / 2, _LONGEST_HEARTBEAT_TIMEOUT)
-            )
-        super().__init__(resolver, communication_options, merge=merge, **switches)
+        super().__init__(resolver, communication_options, roster, timeout, merge=merge, **switches)
         if cluster.running_server() is not None:
             loopback.confine(cluster.running_server())
         peers = None if roster is None else peers_of(self, timeout)

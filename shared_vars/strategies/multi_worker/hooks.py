@@ -10,18 +10,32 @@ import tensorflow as tf
 from shared_vars._tf import cluster, runtime
 from shared_vars._tf.classes import require
 from shared_vars.collectives import through_collective
+from shared_vars.workers import arrival, coordination
 from shared_vars.workers.agreement import Agreement, stated_by
 from shared_vars.workers.roster import Roster
 
+_LONGEST_HEARTBEAT_TIMEOUT = 10.0  # TensorFlow's default, so we notice a dead worker no later.
+
 
 class OneServerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
-    """Leaves the process's server alone if it already serves this cluster.
+    """Starts the process's server once all workers have arrived, or keeps the one that it has.
 
     TensorFlow resets it for each new strategy, and so drops the collectives in which faster workers
     already wait for this one.
     """
 
-    def __init__(self, cluster_resolver: Any, communication_options: Any) -> None:
+    def __init__(
+        self,
+        cluster_resolver: Any,
+        communication_options: Any,
+        roster: Roster | None,
+        timeout: float,
+    ) -> None:
+        if roster is not None and not cluster.runtime_started():
+            arrival.wait_for_cluster(roster, timeout, getattr(cluster_resolver, "port", None))
+            coordination.set_timeouts(
+                roster, arrival=timeout, heartbeat=min(timeout / 2, _LONGEST_HEARTBEAT_TIMEOUT)
+            )
         if _serves(cluster_resolver):
             require(cluster.CollectiveAllReduceExtended, "_enable_check_health")
             options = communication_options or tf.distribute.experimental.CommunicationOptions()
