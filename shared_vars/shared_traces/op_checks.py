@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, distribute, func_graphs
+from shared_vars._tf import distribute, func_graphs
 from shared_vars.shared_traces.hooks import Deferred
 from shared_vars.shared_traces.refusal import CannotShare
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars import optimized_once
-from shared_vars._tf import func_graphs
+from shared_vars._tf import func_graphs, trace_caches
 from shared_vars._tf.function_calls import Function
 from shared_vars.optimizers import joint_updates
 from shared_vars.shared_traces import op_checks
@@ -48,7 +48,9 @@ class SharedTrace:
             at for at, x in enumerate(devices) if (x.device_type, x.device_index) != ("CPU", 0)
         )
         self._device_eraser = _DeviceEraser(devices[self._traced_replica])
-        graph = func_graphs.trace("replica_step", lambda: self._trace(fn, example))
+        # A nested function captures that replica's variables, so it must serve no other caller.
+        with trace_caches.kept_apart(devices[self._traced_replica]):
+            graph = func_graphs.trace("replica_step", lambda: self._trace(fn, example))
         for op in graph.get_operations():
             if self._device_eraser.covers(op.device):
                 func_graphs.clear_device(op)
@@ -164,10 +166,7 @@ def _parts(leaf: Any) -> list[Any]:
 
 
 class _DeviceEraser:
-    """A device function that removes one device from ops, so that they run on their caller's.
-
-    Nested functions inherit it, so TensorFlow does not reuse their traces outside the shared one.
-    """
+    """A device function that removes one device from ops, so that they run on their caller's."""
 
     def __init__(self, device: tf.DeviceSpec) -> None:
         self._suffix = f"/device:{device.device_type}:{device.device_index}"

@@ -202,6 +202,25 @@ def test_variables_are_made_as_without_sharing_even_in_a_nested_function():
     assert compare(make).reason == "it makes variables"
 
 
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_nested_functions_trace_serves_only_the_shared_trace_that_made_it(dropped):
+    strategy = mirrored(REPLICAS, trace_once=True)
+    with strategy.scope():
+        total = tf.Variable(0, **ON_READ)
+    add = tf.function(lambda: total.assign_add(context().replica_id_in_sync_group + 1) * 1)
+
+    def step():
+        add()
+        if dropped:
+            tf.print(end="")
+
+    for _ in range(2):
+        tf.function(lambda: strategy.run(step))()
+        assert latest(strategy).shared != dropped
+    strategy.run(step)
+    assert [copy.numpy() for copy in total.values] == [3, 6, 9]
+
+
 def test_one_trace_for_each_shape():
     def make(strategy):
         return lambda x: context().all_reduce("SUM", tf.reduce_sum(x)) * x.shape[0]
