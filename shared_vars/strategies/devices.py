@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
+
+from shared_vars._tf import distribute
 
 
 def split_cpu(count: int) -> list[str]:
@@ -55,6 +59,22 @@ def resolve(devices: Any) -> list[str]:
     if not resolved:
         raise ValueError("devices is empty. Pass None to use every GPU, or else every CPU.")
     return resolved
+
+
+def warn_if_one_cpu(strategy: Any, advice: str) -> None:
+    """For a strategy that has chosen its own devices. `advice` says how else to get replicas."""
+    first = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
+    if distribute.replica_count(strategy) == 1 and first.device_type == "CPU":
+        _warn_once_of_one_cpu(advice)
+
+
+@functools.cache
+def _warn_once_of_one_cpu(advice: str) -> None:
+    warnings.warn(
+        "TensorFlow found no GPU, so training runs on one CPU, with one replica. For a replica on "
+        f"each NVIDIA GPU, run `pip install 'tensorflow[and-cuda]'`. {advice}",
+        stacklevel=4,
+    )
 
 
 def _find(device: Any, available: list[Any]) -> str:

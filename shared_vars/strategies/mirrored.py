@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -42,16 +40,9 @@ class MirroredStrategy(StrategyMixin, tf.distribute.MirroredStrategy):
         if devices is not None and tf.compat.v1.executing_eagerly_outside_functions():
             devices = device_names.resolve(devices)
         super().__init__(devices, cross_device_ops, merge=merge, **switches)
-        first, *others = map(tf.DeviceSpec.from_string, self.extended.worker_devices)
-        if devices is None and not others and first.device_type == "CPU":
-            _warn_once_of_one_cpu()
-
-
-@functools.cache
-def _warn_once_of_one_cpu() -> None:
-    warnings.warn(
-        "TensorFlow found no GPU, so training runs on one CPU, with one replica. For a replica on "
-        "each NVIDIA GPU, run `pip install 'tensorflow[and-cuda]'`. To try several replicas on "
-        "this CPU, call `shared_vars.split_cpu(n)` before TensorFlow runs anything.",
-        stacklevel=3,
-    )
+        if devices is None:
+            device_names.warn_if_one_cpu(
+                self,
+                "To try several replicas on this CPU, call `shared_vars.split_cpu(n)` before "
+                "TensorFlow runs anything.",
+            )

@@ -127,6 +127,12 @@ class StrategyMixin:
             return value
         return super().reduce(reduce_op, value, axis)  # type: ignore[misc]
 
+    @autograph.unconverted
+    def gather(self, value: Any, axis: Any) -> Any:
+        """As TensorFlow's, which for a nest of values would give only the first replica's."""
+        gather = super().gather  # type: ignore[misc]
+        return tf.nest.map_structure(lambda leaf: gather(leaf, axis), value)
+
 
 def _mode_for(handles: list[Any]) -> Mode | None:
     """The most cautious mode among the strategies that own the handles, if any of ours does."""

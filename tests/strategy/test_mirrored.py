@@ -289,14 +289,15 @@ import warnings
 import tensorflow as tf
 import shared_vars
 tf.config.set_visible_devices([], "GPU")
-for devices in (["CPU:0"], None, None):
+one, many = shared_vars.MirroredStrategy, shared_vars.MultiWorkerMirroredStrategy
+for make, given in ((one, ["CPU:0"]), (one, None), (one, None), (many, None)):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        shared_vars.MirroredStrategy(devices)
+        make(given)
     print([x.filename for x in caught if "on one CPU" in str(x.message)])
 """,
     )
-    assert output.splitlines() == ["[]", "['<string>']", "[]"]
+    assert output.splitlines() == ["[]", "['<string>']"] * 2
 
 
 def test_importing_changes_nothing():

@@ -39,7 +39,7 @@ def check_every_collective(strategy, wrap):
     local = len(strategy.extended.worker_devices)
     for result in everywhere:
         assert per_replica(strategy, result) == [expected] * local
-    np.testing.assert_allclose(strategy.gather(gradients, 0), expected, rtol=1e-6)
+    np.testing.assert_allclose(strategy.gather({"in": gradients}, 0)["in"], expected, rtol=1e-6)
     assert per_replica(strategy, first) == [7] * local
 
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 from shared_vars._tf import cluster
 from shared_vars._tf.classes import mix_in
 from shared_vars.rewrite.options import Mode
+from shared_vars.strategies import devices
 from shared_vars.strategies.mixin import StrategyMixin
 from shared_vars.strategies.multi_worker import hooks
 from shared_vars.workers import loopback, tf_config, watchdog
@@ -63,6 +64,7 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
             tf_config.check(*cluster.task_given_to(resolver))
         roster = Roster.of(resolver) if tf.executing_eagerly() else None
         super().__init__(resolver, communication_options, roster, timeout, merge=merge, **switches)
+        devices.warn_if_one_cpu(self, "For more workers, list them in `TF_CONFIG`.")
         if cluster.running_server() is not None:
             loopback.confine(cluster.running_server())
         peers = None if roster is None else peers_of(self, timeout)
