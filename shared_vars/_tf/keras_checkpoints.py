@@ -1,4 +1,4 @@
-"""Notices a `tf.train.Checkpoint` that restores an optimizer's step count but not its slots.
+"""Sees to it that a `tf.train.Checkpoint` restores an optimizer's slots with its step count.
 
 TensorFlow stamps each object that a restore matches with that restore's number, and does all the
 stamping before it assigns any value.
@@ -6,8 +6,11 @@ stamping before it assigns any value.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from shared_vars._tf import keras_optimizers
@@ -23,6 +26,34 @@ def watch_restores(optimizer: Any) -> None:
         return type(counter)._restore_from_tensors(counter, tensors)
 
     counter._restore_from_tensors = restore
+
+
+@contextlib.contextmanager
+def restoring_afterwards(optimizer: Any) -> Iterator[None]:
+    """Makes a restore that waits for the optimizer's slots wait until this scope has ended.
+
+    TensorFlow would restore each slot as it is made, and `build` may then assign its first value.
+    """
+    containers = [
+        value
+        for value in vars(optimizer).values()
+        if isinstance(value, tf.__internal__.tracking.Trackable)
+        and not isinstance(value, keras.optimizers.Optimizer)
+    ]
+    held = []
+    for parent in (optimizer, *containers):
+        parent._maybe_initialize_trackable()
+        held.append((parent, dict(parent._deferred_dependencies)))
+        parent._deferred_dependencies.clear()
+    try:
+        yield
+    finally:
+        for parent, waiting in held:
+            parent._deferred_dependencies.update(waiting)
+    for parent, waiting in held:
+        for name in waiting:
+            if (child := parent._lookup_dependency(name)) is not None:
+                parent._handle_deferred_dependencies(name, child)
 
 
 def check_deferred_restore(optimizer: Any) -> None:

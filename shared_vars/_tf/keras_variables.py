@@ -14,7 +14,7 @@ from tensorflow.python.ops import resource_variable_ops
 _VALUE_KEY = "VARIABLE_VALUE"
 
 
-class VirtualVariable(tf.Variable):
+class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
     """A variable defined by `read` and `write`. It is saved as a real one of its shape would be.
 
     Attributes:
@@ -49,13 +49,24 @@ class VirtualVariable(tf.Variable):
     dtype = property(lambda self: self.storage.dtype)
     device = property(lambda self: self.storage.device)
     graph = property(lambda self: self.storage.graph)
+    op = property(lambda self: self.storage.op)
     trainable = property(lambda self: self.storage.trainable)
     synchronization = property(lambda self: self.storage.synchronization)
     aggregation = property(lambda self: self.storage.aggregation)
     constraint = property(lambda self: None)
+    initializer = property(lambda self: None)
     _distribute_strategy = property(lambda self: self.strategy)
     _devices = property(lambda self: self.strategy.extended.worker_devices)
+    _id = property(lambda self: self.handle._id)  # A tape asks for this if it finds no handle.
     _in_graph_mode = False
+    _save_slice_info = None
+
+    @property
+    def handle(self) -> Any:
+        raise AttributeError(
+            f"'{self.name}' is a view of a packed optimizer's storage, so it has no handle for raw "
+            "ops or tapes. Use its methods, or `tf.identity` of it."
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} shape={self.shape} dtype={self.dtype.name}>"
@@ -150,14 +161,30 @@ class VirtualVariable(tf.Variable):
     def scatter_nd_update(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
         return self.assign(tf.tensor_scatter_nd_update(self.read(), indices, updates))
 
+    def scatter_nd_min(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
+        return self.assign(tf.tensor_scatter_nd_min(self.read(), indices, updates))
+
+    def scatter_nd_max(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
+        return self.assign(tf.tensor_scatter_nd_max(self.read(), indices, updates))
+
+    def gather_nd(self, indices: Any, name: Any = None) -> tf.Tensor:
+        return tf.gather_nd(self.read(), indices)
+
     def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
         return tf.gather(self.read(), indices)
 
     def _scatter(self, op: Any, rows: tf.IndexedSlices) -> VirtualVariable:
-        return self.assign(op(self.read(), tf.expand_dims(rows.indices, -1), rows.values))
+        return self.assign(op(self.read(), tf.expand_dims(rows.indices, -1), self._values_of(rows)))
 
     def _row_products(self, rows: tf.IndexedSlices) -> tf.Tensor:
-        return tf.math.unsorted_segment_prod(rows.values, rows.indices, self.shape[0])
+        return tf.math.unsorted_segment_prod(self._values_of(rows), rows.indices, self.shape[0])
+
+    def _values_of(self, rows: tf.IndexedSlices) -> tf.Tensor:
+        """A scalar stands for every element of the rows."""
+        values = tf.convert_to_tensor(rows.values, self.dtype)
+        if values.shape.rank != 0:
+            return values
+        return tf.fill(tf.concat([tf.shape(rows.indices), tf.shape(self.read())[1:]], 0), values)
 
     def _strided_slice_assign(self, **arguments: Any) -> VirtualVariable:
         """What `variable[...].assign(value)` calls."""
@@ -263,11 +290,13 @@ def assign_here(variable: tf.Variable, value: tf.Tensor) -> None:
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
-def plain_variable(initial_value: Callable[[], Any], name: str, device: str) -> tf.Variable:
+def plain_variable(
+    initial_value: Callable[[], Any], name: str, device: str, shape: Any = None
+) -> tf.Variable:
     """A variable on one device that no creator or strategy sees."""
     with tf.device(device):
         return resource_variable_ops.ResourceVariable(
-            tf.identity(initial_value()), trainable=False, name=name
+            tf.identity(initial_value()), trainable=False, name=name, shape=shape
         )
 
 

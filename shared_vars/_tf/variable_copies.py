@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars._tf import distribute
 from shared_vars._tf.keras_variables import VirtualVariable
 
 
@@ -30,6 +31,25 @@ def read_copies(variable: Any) -> list[tuple[str, Any]]:
     else:
         tensors = copies
     return [(copy.device, tensor.numpy()) for copy, tensor in zip(copies, tensors)]
+
+
+def as_destination(target: Any) -> Any:
+    """Where a reduction for `target` goes. A view that has no copies needs it on one device."""
+    if not isinstance(target, VirtualVariable):
+        return target
+    storage = _storage(target)
+    return storage if isinstance(storage, tf.distribute.DistributedValues) else target.device
+
+
+def read_on_each_device(extended: Any, value: Any) -> Any:
+    """For a view, what each replica would read of it. Any other value is returned as it is."""
+    if not isinstance(value, VirtualVariable):
+        return value
+    parts = []
+    for index in range(len(extended.worker_devices)):
+        with distribute.as_device(extended._container_strategy(), index):
+            parts.append(tf.identity(value.read()))
+    return distribute.per_replica(parts) if len(parts) > 1 else parts[0]
 
 
 def _storage(variable: Any) -> Any:

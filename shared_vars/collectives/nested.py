@@ -104,9 +104,13 @@ def call_together(concrete: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any
     """
     if not (tf.executing_eagerly() and distribute.in_replicas_own_graph()):
         return call(*args, **kwargs)
+    replica = tf.distribute.get_replica_context()
     with distribute.asynchronously():
         result = call(*args, **kwargs)
-        tf.distribute.get_replica_context().merge_call(lambda _: None)
+        replica.merge_call(lambda _: None)
+    replica.merge_call(
+        lambda _: None
+    )  # This replica may go on to read a slot that another updates.
     return result
 
 

@@ -53,7 +53,12 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
         return build(*args, **kwargs)
     _restrict_inner_optimizers(optimizer)
     variables = next(iter((*args, *kwargs.values())), None)
-    with keras_optimizers.creating_variables(optimizer), _explaining_unset_weights(optimizer):
+    restoring = keras_checkpoints.restoring_afterwards(optimizer)
+    with (
+        keras_optimizers.creating_variables(optimizer),
+        restoring,
+        _explaining_unset_weights(optimizer),
+    ):
         if packer.reason(optimizer) is None and variables is not None:
             packer.build(optimizer, lambda: build(*args, **kwargs), variables)
         else:
@@ -119,6 +124,9 @@ def _apply(
         # Owners give each replica another program. XLA compiles each alone, and may drop, merge
         # or reorder its collectives, so that the replicas would wait for each other for ever.
         packer.forbid_owners(rule, "XLA compiles its step in each replica")
+    if packer is not None and packer.has_owners and distribute.only_device() is not None:
+        # An owned step is for all devices, so it would be taken once for each of them.
+        packer.forbid_owners(rule, "an optimizer around it takes its step on each device")
     if packer is not None and packer.has_owners:
         scaler = optimizer if scaled else None
         return _packed(
@@ -212,6 +220,6 @@ def _with_sums(
 
 def _packed(optimizer: Any, grads: Any, variables: Any, take: Callable[..., None]) -> None:
     grads, variables = keras_optimizers.checked_gradients(optimizer, grads, variables)
-    keras_optimizers.extension(optimizer).stepped = True
+    keras_optimizers.extension(optimizer).traced |= not tf.executing_eagerly()
     with keras.name_scope(optimizer.name, caller=optimizer):
         take(grads, variables)

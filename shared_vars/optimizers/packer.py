@@ -27,7 +27,7 @@ class Packer:
         refusal: Why the built optimizer takes the ordinary path.
         stores: The storage of each unit of the plan. It is empty on the ordinary path.
         apart: The variables that some step took out of their bucket, and why.
-        stepped: Whether a step has used `stores`.
+        traced: Whether a step has been traced, so that a function holds `stores`.
     """
 
     def __init__(self, off: str | None = None) -> None:
@@ -37,7 +37,7 @@ class Packer:
         self.refusal: str | None = None
         self.stores: list[storage.Store] = []
         self.apart: dict[int, str] = {}
-        self.stepped = False
+        self.traced = False
 
     @property
     def has_owners(self) -> bool:
@@ -102,7 +102,7 @@ class Packer:
         """Gives every device its own slots, for code that will run the update rule on each."""
         if self.has_owners and self._in_use(optimizer):
             raise RuntimeError(
-                f"Optimizer '{optimizer.name}' has taken steps with each slot on one device, and "
+                f"Optimizer '{optimizer.name}' has been traced with each slot on one device, and "
                 f"now every device needs its own: {reason}. Make the strategy with pack=False."
             )
         self.no_owners = reason
@@ -110,7 +110,7 @@ class Packer:
             self._place_again(optimizer)
 
     def _in_use(self, optimizer: Any) -> bool:
-        return self.stepped or any(backing(slot).traced for slot in viewed_slots(optimizer))
+        return self.traced or any(backing(slot).traced for slot in viewed_slots(optimizer))
 
     def _place_again(self, optimizer: Any) -> None:
         views = viewed_slots(optimizer)
@@ -119,7 +119,10 @@ class Packer:
         move = len(views) == sum(slot is not None for row in rows for slot in row)
         if not move:
             self.no_owners = self.no_owners or "the optimizer was built before it was packed"
+        former = list(map(backing, views))
         _outside_traces(lambda: self._place(optimizer, views, move=move))
+        for view, slot in zip(former, views):
+            view.follow(backing(slot))
 
     def _place(self, optimizer: Any, movable: list[Any], *, move: bool = True) -> None:
         """Makes the plan and its storage. Any of `movable` that it leaves out is mirrored."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +11,7 @@ import tensorflow as tf
 from shared_vars._tf import distribute, one_device, replica_threads
 from shared_vars._tf.keras_variables import VirtualVariable
 from shared_vars.optimizers import layout
+from shared_vars.variables import nested_uses
 from shared_vars.variables.replica_writes import ReplicaWrites
 
 
@@ -38,7 +40,7 @@ class SlotView(VirtualVariable):
         self.owner = owner
         self.traced = False
         self._replica_writes: ReplicaWrites | None = None
-        self._latest_use: tuple[Any, str | None] = None, None  # A run, and what it did.
+        self._latest_use: tuple[Any, str | None] = None, None  # A traced run, and what it did.
 
     def read(self) -> tf.Tensor:
         if distribute.is_exporting():
@@ -47,23 +49,25 @@ class SlotView(VirtualVariable):
         if not distribute.in_replica_of(self.strategy):
             self.commit_replica_writes()
             return self._read_storage()
-        self._note_use("read")
-        if self._replica_writes is None:
+        if not self._serves_several_devices():
             return self._read_storage()
-        return self._replica_writes.read(distribute.replica_index(), self._read_storage())
+        self._prepare_read()
+        # A nested graph may run again after a write that has not been traced yet.
+        if self._replica_writes is None and not replica_threads.nested_graphs():
+            return self._read_storage()
+        replica = distribute.replica_index()
+        return self._copies().read(replica, self._read_storage())
 
     def write(self, value: tf.Tensor) -> None:
         if distribute.is_exporting():
             self.exported().assign(value)
             return
         self.traced |= tf.inside_function()
-        if self.owner is None or one_device.is_tracing(self.strategy):
+        if not self._serves_several_devices() or one_device.is_tracing(self.strategy):
             self._write_storage(value)
         elif distribute.in_replica_of(self.strategy):
             replica = distribute.replica_index()
-            if self._replica_writes is None:
-                self._replica_writes = ReplicaWrites(self, self.owner, self._write_storage)
-            self._replica_writes.write(replica, value)
+            self._copies().write(replica, value)
         # `strategy.extended.update` repeats a write on every device, and once is enough.
         elif distribute.current_device_of(self.strategy) in (None, self.owner):
             self.commit_replica_writes()
@@ -83,11 +87,37 @@ class SlotView(VirtualVariable):
         if self._replica_writes is not None:
             self._replica_writes.commit()
 
-    def prepare_nested_step(self, replica: int) -> None:
+    def prepare_nested_step(self) -> None:
         """Call in each replica, before the owner updates the storage in a nested graph."""
+        if not self._serves_several_devices():
+            return
         self._note_use("nested step")
+        nested_uses.record(self.prepare_nested_step)
         if self._replica_writes is not None:
-            self._replica_writes.commit_own(replica)
+            self._replica_writes.commit_own(distribute.replica_index())
+
+    def follow(self, successor: tf.Variable) -> None:
+        """Makes this a view of the variable that has taken its place, for whoever still has it."""
+        self.storage, self._span, self.owner, self._replica_writes = successor, None, None, None
+
+    def _serves_several_devices(self) -> bool:
+        """Whether replicas on other devices than the owner use the storage too."""
+        return self.owner is not None and len(self.strategy.extended.worker_devices) > 1
+
+    def _copies(self) -> ReplicaWrites:
+        if self._replica_writes is None:
+            if nested_uses.is_recorded_in_this_loop(self.prepare_nested_step):
+                raise RuntimeError(
+                    f"A loop inside a replica writes to '{self.name}', which only one device "
+                    "holds, after the optimizer's step. The next step would miss that write. Put "
+                    "the loop around `strategy.run`, or make the strategy with pack=False."
+                )
+            self._replica_writes = ReplicaWrites(self, self.owner or 0, self._write_storage)
+        return self._replica_writes
+
+    def _prepare_read(self) -> None:
+        self._note_use("read")
+        nested_uses.record(self._prepare_read)
 
     def _note_use(self, use: str) -> None:
         """Refuses a traced run that both reads an owned slot and steps in a nested graph.
@@ -96,12 +126,12 @@ class SlotView(VirtualVariable):
         value may then be another step's, or that graph may wait for the reader in a collective.
         """
         run = replica_threads.current_run()
-        if run is None or self.owner is None or tf.executing_eagerly():
+        if run is None or tf.executing_eagerly():
             return
-        latest_run, latest_use = self._latest_use
-        self._latest_use = run, use
-        several_devices = len(self.strategy.extended.worker_devices) > 1
-        if several_devices and latest_run is run and latest_use != use:
+        place = run, weakref.ref(replica_threads.outermost_function())
+        latest_place, latest_use = self._latest_use
+        self._latest_use = place, use
+        if latest_place == place and latest_use != use:
             raise RuntimeError(
                 f"The replicas read '{self.name}', which only one device holds, in a run whose "
                 "optimizer steps inside a function, cond or loop. Read it outside `strategy.run`, "

@@ -125,7 +125,7 @@ class _OwnedStep:
         """Does one device's share where there is no `merge_call`, with all-reduces both ways."""
         replica, device = tf.distribute.get_replica_context(), distribute.replica_index()
         for slot in viewed_slots(self.optimizer):
-            backing(slot).prepare_nested_step(device)
+            backing(slot).prepare_nested_step()
         sums = replica.all_reduce("SUM", list(tensors))
         # Every worker has owners that do the same work. Only the first worker's send values.
         sends = distribute.is_first_worker(self.strategy.extended)

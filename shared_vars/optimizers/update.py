@@ -82,9 +82,9 @@ class Update:
         clipped = range(len(self._gradients)) if self._clips_globally() else cut
         if scaler is None and not clipped:
             return None
-        failed = (
-            0.0 if scaler is None else tf.cast(~scaler.check_finite(self._gradients), "float32")
-        )
+        is_wide = any(x.dtype == "float64" for x in keras_optimizers.trained(optimizer))
+        dtype = tf.float64 if is_wide else tf.float32
+        failed = tf.cast(False if scaler is None else ~scaler.check_finite(self._gradients), dtype)
         squares = []
         for gradient, entry in ((self._gradients[at], self._entries[at]) for at in clipped):
             scale = optimizer.loss_scale_factor if scaler is None else scaler.dynamic_scale
@@ -92,8 +92,10 @@ class Update:
             if steps := optimizer.gradient_accumulation_steps:
                 gradient = (gradient + keras_optimizers.accumulator(entry.slots)) / steps
             values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-            squares.append(2 * tf.nn.l2_loss(tf.cast(values, tf.float32)))
-        return tf.stack([failed, *(squares if cut else [tf.reduce_sum([0.0, *squares])])])
+            squares.append(2 * tf.nn.l2_loss(tf.cast(values, dtype)))
+        return tf.stack(
+            [failed, *(squares if cut else [tf.reduce_sum([tf.zeros([], dtype), *squares])])]
+        )
 
     def run(self, scaler: Any = None, measured: tf.Tensor | None = None) -> None:
         """Takes the step. `measured` is the sum of `measure` over the devices, if they share it."""

@@ -18,14 +18,14 @@ from shared_vars._tf import (
 )
 from shared_vars._tf.classes import added, mix_in, wrap_method
 from shared_vars._tf.keras_variables import VirtualVariable
+from shared_vars._tf.variable_copies import as_destination, read_on_each_device
 from shared_vars.collectives import nested
 from shared_vars.replica_steps import steps
 from shared_vars.settings import Settings
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies.multi_worker import hooks as workers
 from shared_vars.strategies.traced_runs import TracedRuns
-from shared_vars.variables import mirrored_variables, replica_writes, sharding
-from shared_vars.variables.sharded import SplitVariable, as_destination
+from shared_vars.variables import mirrored_variables, nested_uses, replica_writes, sharding
 
 
 def install(extended: Any, settings: Settings) -> None:
@@ -95,13 +95,12 @@ class _AnyStrategy:
 
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
         stock = super()._reduce_to  # type: ignore[misc]
-        return collectives.reduce_to(
-            self, stock, reduce_op, value, as_destination(destinations), options
-        )
+        value, destinations = read_on_each_device(self, value), as_destination(destinations)
+        return collectives.reduce_to(self, stock, reduce_op, value, destinations, options)
 
     def _batch_reduce_to(self, reduce_op: Any, pairs: Any, options: Any) -> Any:
         stock = super()._batch_reduce_to  # type: ignore[misc]
-        pairs = [(value, as_destination(target)) for value, target in pairs]
+        pairs = [(read_on_each_device(self, x), as_destination(target)) for x, target in pairs]
         return collectives.batch_reduce_to(self, stock, reduce_op, pairs, options)
 
     def _use_merge_call(self: Any) -> bool:
@@ -151,9 +150,15 @@ class _MirroredStrategy:
             return nested.all_reduce(self, reduce_op, value, options)
         return super()._replica_ctx_all_reduce(reduce_op, value, options)  # type: ignore[misc]
 
-    def _validate_colocate_with_variable(self, variable: Any) -> None:
-        if not isinstance(variable, SplitVariable):
+    def _validate_colocate_with_variable(self: Any, variable: Any) -> None:
+        is_view = isinstance(variable, VirtualVariable)
+        if not (is_view and variable.strategy is self._container_strategy()):
             super()._validate_colocate_with_variable(variable)  # type: ignore[misc]
+
+    def read_var(self, variable: Any) -> Any:
+        if isinstance(variable, VirtualVariable):
+            return variable.read()
+        return super().read_var(variable)  # type: ignore[misc]
 
     def _update(self: Any, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         is_for_one = one_device.is_tracing(self._container_strategy())
@@ -191,7 +196,7 @@ class _Replica:
     @autograph.unconverted
     def _distinct(self, value: Any) -> Any:
         """If all replicas pass the same tensor object, TensorFlow counts it only once."""
-        kinds = tf.Tensor, tf.IndexedSlices
+        kinds = tf.Tensor, tf.IndexedSlices, VirtualVariable
         return tf.nest.map_structure(lambda x: tf.identity(x) if isinstance(x, kinds) else x, value)
 
 
@@ -210,11 +215,12 @@ class _FirstReplicaVariable:
 
 
 def _on_trace(concrete: Any) -> None:
-    """Overrides the call of a function that a replica has traced with collectives inside."""
+    """Overrides the call of a function that a replica has traced with collectives or slots."""
     mirrored_variables.list_instead_of_copies(concrete)
     extended = tf.distribute.get_strategy().extended
     if isinstance(extended, _MirroredStrategy) and nested.has_collectives(extended, concrete):
         wrap_method(concrete, "_call_flat", nested.call_together)
+    nested_uses.repeat_on_calls(concrete)
 
 
 @autograph.unconverted

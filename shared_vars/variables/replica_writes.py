@@ -21,7 +21,7 @@ _BY_STRATEGY: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDiction
 
 
 class ReplicaWrites:
-    """The replicas' copies of one variable. They are made when a replica first writes to it.
+    """The replicas' copies of one variable. Each is a vector, empty unless it holds a write.
 
     Args:
         view: The variable, whose `storage` lies on one device.
@@ -32,15 +32,15 @@ class ReplicaWrites:
     def __init__(
         self, view: keras_variables.VirtualVariable, owner: int, store: Callable[[tf.Tensor], None]
     ) -> None:
-        self._name, self._owner, self._store = view.name, owner, store
+        self._name, self._shape, self._owner, self._store = view.name, view.shape, owner, store
 
-        def on_each_device(shape: Any, dtype: tf.DType) -> list[tf.Variable]:
-            zeros = functools.partial(tf.zeros, shape, dtype)
+        def on_each_device(shape: list[Any], dtype: tf.DType) -> list[tf.Variable]:
+            zeros = functools.partial(tf.zeros, [0] * len(shape), dtype)
             devices = view.strategy.extended.worker_devices
             with tf.init_scope():
-                return [keras_variables.plain_variable(zeros, "written", on) for on in devices]
+                return [keras_variables.plain_variable(zeros, "written", x, shape) for x in devices]
 
-        self._copies = on_each_device(view.shape, view.dtype)
+        self._copies = on_each_device([None], view.dtype)
         self._pending = on_each_device([], tf.int64)  # 1 while the copy holds an unstored write.
         self._consumed = on_each_device([], tf.int64)  # How many `commit_own` has cleared.
         alive = [ref for ref in _BY_STRATEGY.get(view.strategy, ()) if ref() is not None]
@@ -48,10 +48,10 @@ class ReplicaWrites:
 
     def read(self, replica: int, stored: tf.Tensor) -> tf.Tensor:
         """What a replica sees, if the storage holds `stored`."""
-        return tf.where(self._pending[replica] > 0, self._copies[replica], stored)
+        return self._first_of([self._copies[replica], tf.reshape(stored, [-1])])
 
     def write(self, replica: int, value: tf.Tensor) -> None:
-        self._copies[replica].assign(value)
+        self._copies[replica].assign(tf.reshape(value, [-1]))
         self._pending[replica].assign(1)
 
     def commit(self) -> None:
@@ -69,10 +69,9 @@ class ReplicaWrites:
         )
         tf.debugging.Assert(tf.reduce_max(consumed) <= consumed[self._owner], [message])
 
-        def store_first() -> None:
-            self._store(tf.gather(tf.stack(self._copies), tf.argmax(pending)))
-
-        tf.cond(tf.reduce_max(pending) > 0, store_first, lambda: None)
+        self._store_first_if(tf.reduce_max(pending) > 0, self._copies)
+        for copy in self._copies:
+            _empty(copy)
 
     def commit_own(self, replica: int) -> None:
         """As `commit`, in a replica that cannot wait for the others: the owner's write is stored.
@@ -83,7 +82,16 @@ class ReplicaWrites:
         self._pending[replica].assign(0)
         self._consumed[replica].assign_add(pending)
         if replica == self._owner:
-            tf.cond(pending > 0, lambda: self._store(self._copies[replica]), lambda: None)
+            self._store_first_if(pending > 0, [self._copies[replica]])
+        _empty(self._copies[replica])
+
+    def _store_first_if(self, due: tf.Tensor, copies: list[tf.Variable]) -> None:
+        tf.cond(due, lambda: self._store(self._first_of(copies)), lambda: None)
+
+    def _first_of(self, vectors: list[Any]) -> tf.Tensor:
+        """The first vector that is not empty, in the variable's shape."""
+        joined = tf.concat([tf.convert_to_tensor(vector) for vector in vectors], 0)
+        return tf.reshape(tf.slice(joined, [0], [self._shape.num_elements()]), self._shape)
 
 
 def commit_all(strategy: Any) -> None:
@@ -92,6 +100,10 @@ def commit_all(strategy: Any) -> None:
         for ref in _BY_STRATEGY.get(strategy, ()):
             if (writes := ref()) is not None:
                 writes.commit()
+
+
+def _empty(copy: tf.Variable) -> None:
+    copy.assign(tf.zeros([0], copy.dtype))
 
 
 def _may_have_changed(variables: Iterable[tf.Variable]) -> bool:

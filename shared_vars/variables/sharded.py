@@ -12,7 +12,7 @@ from shared_vars._tf import anchors, distribute, func_graphs, keras_variables
 from shared_vars.variables.cuts import Cut
 
 
-class SplitVariable(keras_variables.VirtualVariable, tf.__internal__.types.Tensor):
+class SplitVariable(keras_variables.VirtualVariable):
     """A read joins the parts, a lookup asks each for its rows, and a write cuts the value up.
 
     Its `handle` is an anchor: it has no value, and gives tapes one source to watch. A trace for one
@@ -152,11 +152,6 @@ def host_of(strategy: Any) -> str:
     """The CPU of the strategy's own worker."""
     first = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
     return first.replace(device_type="CPU", device_index=0).to_string()
-
-
-def as_destination(target: Any) -> Any:
-    """Where a reduction for `target` goes. A sharded variable needs it on only one device."""
-    return target.device if isinstance(target, SplitVariable) else target
 
 
 def require_meeting(what: str) -> None:

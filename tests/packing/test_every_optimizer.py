@@ -130,6 +130,40 @@ def test_what_a_late_build_assigns_reaches_every_copy(cls, pack):
     assert_alike(trained(cls, strategy(pack), late=True), trained(cls))
 
 
+def test_a_restore_that_waits_for_build_wins_over_what_it_assigns(tmp_path):
+    weights, saved = trained(StartsFromTheWeights, steps=1)
+    path = tf.train.Checkpoint(optimizer=saved, weights=weights).write(f"{tmp_path}/saved")
+    with strategy(True).scope():
+        ours = (
+            [keras.Variable(tf.zeros(weight.shape)) for weight in weights],
+            StartsFromTheWeights(),
+        )
+    status = tf.train.Checkpoint(optimizer=ours[1], weights=ours[0]).read(path)
+    ours[1].build(ours[0])
+    status.assert_consumed()
+    assert_alike(ours, (weights, saved), 0)
+
+
+@pytest.mark.skipif("MultiOptimizer" not in CLASSES, reason="this Keras has no MultiOptimizer")
+def test_optimizers_that_a_wrapper_finds_only_when_it_is_built_step_once():
+    def make():
+        pair = optimizers.Adam(0.01), optimizers.SGD(0.1)
+        inner = optimizers.MultiOptimizer(lambda variable: pair[variable.shape[0] > 9])
+        return optimizers.LossScaleOptimizer(inner, 1.0)
+
+    assert_alike(trained(make, strategy(True), steps=1), trained(make, steps=1))
+
+
+def test_float64_gradients_are_clipped_in_float64():
+    with strategy(True).scope():
+        weight, optimizer = (
+            tf.Variable([0, 0], dtype="float64"),
+            optimizers.SGD(1.0, global_clipnorm=1),
+        )
+    strategy(True).run(lambda: optimizer.apply([tf.constant([3e30, 4e30], "float64")], [weight]))
+    np.testing.assert_allclose(weight.numpy(), [-0.6, -0.8], 1e-12)
+
+
 def test_weights_that_the_first_traced_step_makes():
     def bias_after_a_step(cls):
         with strategy(True).scope():

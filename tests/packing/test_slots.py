@@ -66,14 +66,35 @@ def test_reads_and_writes_of_parts(run):
     def history(variable):
         variable.assign(np.arange(8.0).reshape(4, 2))
         results = [getattr(variable, name)(rows).numpy() for name in methods]
-        for name in ("add", "update", "sub"):
+        for name in ("add", "update", "sub", "max", "min"):
             results.append(getattr(variable, f"scatter_nd_{name}")([[3, 1]], [7.0]).numpy())
+        for name in ("update", "mul"):
+            scalar = tf.IndexedSlices(tf.constant(3.0), tf.constant([0]))
+            results.append(getattr(variable, f"scatter_{name}")(scalar).numpy())
+        results.append(variable.gather_nd([[0, 1]]).numpy())
         variable[1:3, 0].assign([-1.0, -2.0])
         reads = variable[::2], tf.gather(variable, [3]), tf.nn.embedding_lookup(variable, [1])
         return [*results, *map(np.asarray, (variable, *reads))]
 
     expected = history(tf.Variable(tf.zeros([4, 2])))
     assert_close(history(run.optimizer.momentums[2].value), expected)
+
+
+def test_the_strategys_methods_take_a_slot(run):
+    slot, on = run.optimizer.momentums[3].value, run.strategy
+    assert tf.is_tensor(slot)
+    total = on.reduce("SUM", on.run(lambda: slot.assign([1.0, 2.0])), None)
+    summed = on.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", slot))
+    assert [total.numpy().tolist(), *per_replica(on, summed)] == [[2, 4]] * 3
+    with on.scope():
+        amount = on.extended.reduce_to("SUM", on.run(lambda: slot * 1), slot)
+        on.extended.update(slot, lambda copy, amount: copy.assign_add(amount), (amount,))
+        average = tf.train.ExponentialMovingAverage(0.5)
+        average.apply([slot])
+        assert on.extended.read_var(slot).numpy().tolist() == [3, 6]
+    assert per_replica(on, average.average(slot)) == [[3, 6]] * 2
+    with pytest.raises(AttributeError, match="no handle"), tf.GradientTape() as tape:
+        tape.watch(slot)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -153,6 +174,25 @@ def test_writes_from_replicas(run, compile):
     assert means() == [7, 7]
 
 
+@pytest.mark.gpu_subset
+def test_a_loop_or_function_that_runs_again_reads_what_its_replica_wrote(run):
+    looped, called = (slot.value for slot in run.optimizer.momentums[:2])
+    mean = traced(lambda: tf.reduce_mean(called))
+
+    def add_one(count):
+        looped.assign_add(tf.ones(looped.shape))
+        return [count + 1]
+
+    def replica():
+        tf.while_loop(lambda count: count < 3, add_one, [0])
+        before = mean()
+        called.assign(tf.fill(called.shape, 7.0))
+        return mean() - before
+
+    assert per_replica(run.strategy, in_replicas(run, replica)()) == [7, 7]
+    assert (looped.numpy().mean(), called.numpy().mean()) == (3, 7)
+
+
 def step_after_a_write(run, writes, nest=None):
     def write():
         for slot in run.optimizer.momentums:
@@ -186,6 +226,32 @@ def test_a_read_that_would_hang_a_nested_step_is_an_error(run):
         run.make_step(nest=nest)()
 
 
+def step_with_ones(run):
+    variables = run.model.trainable_variables
+    return traced(lambda: run.optimizer.apply([tf.ones(x.shape) for x in variables], variables))
+
+
+def test_a_nested_step_that_was_traced_earlier(run):
+    step, slots = step_with_ones(run), run.optimizer.momentums
+    in_replicas(run, lambda: step())()
+    in_replicas(run, lambda: ([x.assign(tf.ones(x.shape)) for x in slots], step())[1])()
+    for slot in slots:
+        assert slot.numpy() == pytest.approx(0.5 * 1 - 0.1 * 2)
+    with pytest.raises(RuntimeError, match=r"Read it outside `strategy\.run`"):
+        in_replicas(run, lambda: (tf.reduce_mean(slot), step())[0])()
+
+    mean = traced(lambda: tf.reduce_mean(slot))
+    means = in_replicas(run, lambda: (step(), mean())[1], plain)()
+    assert per_replica(run.strategy, means) == pytest.approx([0.5 * 0.3 - 0.1 * 2] * 2)
+
+
+def test_a_write_that_a_loops_next_step_would_miss_is_an_error(run):
+    step, slot = step_with_ones(run), run.optimizer.momentums[0]
+    body = lambda: (step(), slot.assign(tf.ones(slot.shape)))  # noqa: E731
+    with pytest.raises(RuntimeError, match="Put the loop around"):
+        in_replicas(run, lambda: NESTINGS["loop"](body))()
+
+
 def compiled_steps(run):
     """Each replica's step, as XLA would get it. Collectives run under XLA only on GPUs."""
     concretes, variables = [], run.model.trainable_variables
@@ -199,11 +265,14 @@ def compiled_steps(run):
 
 
 def test_xla_gets_the_same_step_from_every_replica(run):
+    run.make_step(compile=plain)()  # An eager step leaves no function that holds the slots.
+    slot = run.optimizer.momentums[0].value
     first, second = compiled_steps(run)
     assert first == second
     assert "CollectiveReduceV2" in first
     assert "XLA compiles its step" in str(run.optimizer.report())
-    assert_close(run.train(2).state(), momentum_run().train(2).state())
+    assert_close(run.train(2).state(), momentum_run().train(3).state())
+    assert_same([slot.numpy()], [run.optimizer.momentums[0].numpy()])
 
 
 def test_xla_after_steps_with_owners_is_refused(run):

@@ -1,0 +1,46 @@
+"""Remembers what the functions, conds and loops inside a replica do with a variable.
+
+A function's Python runs only while it is traced. Whatever must be checked or done before each use
+of the variable is therefore kept with the trace, and repeated before each call of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from shared_vars._tf import replica_threads
+from shared_vars._tf.classes import wrap_method
+
+Preparation = Callable[[], None]
+
+
+def record(prepare: Preparation) -> None:
+    """Has `prepare` called before each later call of the functions that the replica is tracing."""
+    for graph in replica_threads.nested_graphs():
+        if not hasattr(graph, "shared_vars_preparations"):
+            graph.shared_vars_preparations = {}  # A set that keeps its order.
+        graph.shared_vars_preparations[prepare] = None
+
+
+def is_recorded_in_this_loop(prepare: Preparation) -> bool:
+    """Whether a loop that the replica is tracing has `prepare` earlier in its body."""
+    loops = filter(replica_threads.is_loop_body, replica_threads.nested_graphs())
+    return any(prepare in _recorded(loop) for loop in loops)
+
+
+def repeat_on_calls(concrete: Any) -> None:
+    """For a function that has just been traced."""
+    if _recorded(concrete.graph):
+        wrap_method(concrete, "_call_flat", _prepare_and_call)
+
+
+def _prepare_and_call(concrete: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if replica_threads.current_run() is not None:
+        for prepare in _recorded(concrete.graph):
+            prepare()
+    return call(*args, **kwargs)
+
+
+def _recorded(graph: Any) -> list[Preparation]:
+    return list(getattr(graph, "shared_vars_preparations", ()))
