@@ -53,8 +53,10 @@ class ClusterReader:
         """This worker's next batch, which may have no rows, and its line for the others."""
         shares = self._reader.read()
         batch = self._reader.batch(shares)
-        census = [*map(int, batches.census(_values_in(batch))), 0] if self._has_rows else []
-        return batch, [bool(shares), *census]
+        share_sizes = (
+            [*map(int, batches.share_sizes(_values_in(batch))), 0] if self._has_rows else []
+        )
+        return batch, [bool(shares), *share_sizes]
 
 
 class _Reading:
@@ -95,9 +97,9 @@ class _Reading:
 class _Source:
     """See `bulletin.Source`."""
 
-    def __init__(self, values: Sequence[Any], census: Any, following: _Reading | None) -> None:
+    def __init__(self, values: Sequence[Any], share_sizes: Any, following: _Reading | None) -> None:
         self._values = list(map(weakref.ref, values))  # The first of them holds this object.
-        self.census, self._following = census, following
+        self.share_sizes, self._following = share_sizes, following
 
     @property
     def values(self) -> list[Any]:

@@ -125,8 +125,7 @@ def _fetches_outside(function: Any, iterator: Any) -> bool:
     if EagerIterator not in type(iterator).__mro__:
         return False
     strategy = model.distribute_strategy
-    is_a_cluster = distribute.replica_count(strategy) > len(strategy.extended.worker_devices)
-    if model.steps_per_execution == 1 or is_a_cluster:
+    if model.steps_per_execution == 1 or distribute.has_several_workers(strategy):
         return True
     may_differ = routes.may_be_padded_apart(strategy, iterator.element_spec)
     return may_differ and routes.is_partitioned(strategy, model, function._step_name)

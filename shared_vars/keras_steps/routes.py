@@ -54,9 +54,8 @@ def is_for_replicas(strategy: Any, model: Any, name: str) -> bool:
 
 def may_be_padded_apart(strategy: Any, specs: Any) -> bool:
     """Whether shares of these types could differ in more than their number of rows."""
-    extended = strategy.extended
-    is_one_pipeline = distribute.replica_count(strategy) == len(extended.worker_devices)
-    if is_one_pipeline and not getattr(extended, "shared_vars_has_own_shares", False):
+    has_own_shares = getattr(strategy.extended, "shared_vars_has_own_shares", False)
+    if not (has_own_shares or distribute.has_several_workers(strategy)):
         return False
     flat = tf.nest.flatten(specs, expand_composites=True)
     return any(isinstance(x, tf.TensorSpec) and not x.shape[1:].is_fully_defined() for x in flat)
@@ -278,7 +277,7 @@ def traced_train_step(model: Any, batch: Any) -> tuple[partition.Partitioned, An
 def _as_result_of_run(strategy: Any, value: Any, name: str, by_keras: bool) -> Any:
     """A whole result, in a form that the caller's reduction or gather gives back unchanged."""
     local = len(strategy.extended.worker_devices)
-    if not tf.is_tensor(value) or (by_keras and distribute.replica_count(strategy) == local):
+    if not tf.is_tensor(value) or (by_keras and not distribute.has_several_workers(strategy)):
         return value
     if name == "predict_step" and isinstance(value, tf.Tensor) and value.shape.rank:
         first = value if distribute.is_first_worker(strategy.extended) else value[:0]

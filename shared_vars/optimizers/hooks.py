@@ -198,7 +198,7 @@ def _with_sums(
     strategy = keras_optimizers.strategy_of(optimizer)
     sums = reduction.sum_everywhere(grads, variables)
     if rules.any_sharded(keras_optimizers.trained(optimizer) if optimizer.built else variables):
-        sharded.require_meeting("the optimizer steps")
+        sharded.require_replicas_own_graph("the optimizer steps")
 
         @autograph.unconverted
         def for_all(_: Any, sums: Any) -> Any:  # A sharded variable must be updated only once.

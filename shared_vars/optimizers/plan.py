@@ -150,7 +150,8 @@ def _fill(sizes: dict[int, int], capacity: int) -> list[Unit]:
 def _assign_owners(units: list[Unit], owners: int) -> Plan:
     """Gives each unit, the largest first, to the device that has the fewest bytes so far."""
     loads = [0] * owners
-    whole = [at for at, unit in enumerate(units) if not unit.is_part]  # Parts load all alike.
+    # Parts add the same load to every device.
+    whole = [at for at, unit in enumerate(units) if not unit.is_part]
     for at in sorted(whole, key=lambda at: -units[at].nbytes):
         owner = loads.index(min(loads))
         loads[owner] += units[at].nbytes

@@ -46,7 +46,7 @@ def on_owners(
         step.update_all(tensors)
     elif rules.any_sharded(keras_optimizers.trained(optimizer)):
         # Every replica reads every part, so none may be updated before all have come this far.
-        sharded.require_meeting("the optimizer steps")
+        sharded.require_replicas_own_graph("the optimizer steps")
         joint_updates.run_for_all(step.reduce_and_update, tensors)
     elif joint_updates.possible():
         joint_updates.submit(

@@ -118,7 +118,7 @@ def _roles(arguments: Sequence[Any]) -> tuple[Role, ...]:
     return tuple(Role.DEALT if has_the_rows(x) else Role.WHOLE for x in specs)
 
 
-def census(arguments: Sequence[Any]) -> list[Any]:
+def share_sizes(arguments: Sequence[Any]) -> list[Any]:
     """The numbers that the other workers need of this one's arguments. They are ints if known.
 
     For shares they are, replica by replica and argument by argument, each dense tensor's shape or
@@ -149,8 +149,8 @@ def fingerprint(arguments: Sequence[Any]) -> Any:
         return tf.bitcast(tf.fingerprint(prints)[0], tf.int64)
 
 
-def from_census(arguments: Sequence[Any], table: Any, local: int) -> Batch:
-    """The batch, given a line for each worker with its `census` and its `fingerprint`.
+def from_share_sizes(arguments: Sequence[Any], table: Any, local: int) -> Batch:
+    """The batch, given a line for each worker with its `share_sizes` and its `fingerprint`.
 
     If the table is a tensor, its checks run with the step.
 
@@ -222,9 +222,9 @@ def _count_shares(roles: Sequence[Role], specs: list[Any], table: Any, local: in
 
 def observe(mesh: Any, arguments: Sequence[Any]) -> Batch:
     """The batch of arguments that are being traced."""
-    numbers = census(arguments)
+    numbers = share_sizes(arguments)
     if mesh.workers == 1 and all(isinstance(x, int) for x in numbers):
-        return from_census(arguments, np.array([[*numbers, 0]]), len(mesh.devices))
+        return from_share_sizes(arguments, np.array([[*numbers, 0]]), len(mesh.devices))
     own = fingerprint(arguments) if mesh.workers > 1 else tf.zeros([], tf.int64)
     table = mesh.table(tf.stack([*(tf.cast(x, tf.int64) for x in numbers), own]))
-    return from_census(arguments, table, len(mesh.devices))
+    return from_share_sizes(arguments, table, len(mesh.devices))

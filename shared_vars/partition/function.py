@@ -104,7 +104,9 @@ class Partitioned:
     def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the function's Python on the whole batch, on the first device."""
         arguments, mesh = Arguments(args, kwargs), self._mesh
-        batch = batches.from_census(arguments.tensors, self._census(arguments), len(mesh.devices))
+        batch = batches.from_share_sizes(
+            arguments.tensors, self._share_sizes(arguments), len(mesh.devices)
+        )
 
         def join() -> list[Any]:
             pairs = zip(arguments.tensors, batch.roles)
@@ -123,12 +125,12 @@ class Partitioned:
         self.failed_in_users_code = False
         return results
 
-    def _census(self, arguments: Arguments) -> Any:
-        """The table that `batches.from_census` takes."""
+    def _share_sizes(self, arguments: Arguments) -> Any:
+        """The table that `batches.from_share_sizes` takes."""
         source = bulletin.source_of(arguments.tensors)
         if source is not None:
-            return source.census
-        line = batches.census(arguments.tensors)
+            return source.share_sizes
+        line = batches.share_sizes(arguments.tensors)
         if self._mesh.workers == 1:
             return np.array([[*map(int, line), 0]])
         return self._mesh.eager_table(
@@ -137,13 +139,17 @@ class Partitioned:
 
     def _choose(self, arguments: Arguments, source: Any) -> tuple[_Trace, list[Any]]:
         """The trace for these arguments, and its inputs apart from the worker's note."""
-        table = None if self._mesh.workers == 1 and arguments.are_dense else self._census(arguments)
+        table = (
+            None
+            if self._mesh.workers == 1 and arguments.are_dense
+            else self._share_sizes(arguments)
+        )
         summary = None if table is None else (table[:, :-1].tobytes(), len({*table[:, -1]}) == 1)
         kind = arguments.structure, 0 if source is None else bulletin.HEADER + _line_length(source)
         key = kind, arguments.types, summary
         if key not in self._chosen:
-            table = self._census(arguments) if table is None else table
-            batch = batches.from_census(arguments.tensors, table, len(self._mesh.devices))
+            table = self._share_sizes(arguments) if table is None else table
+            batch = batches.from_share_sizes(arguments.tensors, table, len(self._mesh.devices))
             traces = self._traces.setdefault(kind, {})
             general = self._generalized(batch, list(traces))
             if general not in traces:
@@ -217,4 +223,4 @@ class Partitioned:
 
 def _line_length(source: bulletin.Source) -> int:
     """The length of a worker's message on its next batch: a flag, then its shares' sizes."""
-    return 1 + source.census.shape[1]
+    return 1 + source.share_sizes.shape[1]

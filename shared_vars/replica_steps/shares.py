@@ -152,7 +152,7 @@ def replicas() -> int:
 
 def on_several_workers() -> bool:
     """Whether some replicas run in other processes."""
-    return len(tf.distribute.get_strategy().extended.worker_devices) < replicas()
+    return distribute.has_several_workers(tf.distribute.get_strategy())
 
 
 def replica_id() -> Any:

@@ -81,7 +81,7 @@ class SplitVariable(keras_variables.VirtualVariable):
         elif anchors.is_left_to_partitioner(self.strategy):
             tf.raw_ops.AssignVariableOp(resource=self.handle, value=value)
         elif distribute.in_replica_of(self.strategy):
-            require_meeting(f"'{self.name}' is written")
+            require_replicas_own_graph(f"'{self.name}' is written")
             tf.distribute.get_replica_context().merge_call(
                 lambda _, values: self.write(distribute.select(0, values)), (value,)
             )
@@ -154,7 +154,7 @@ def host_of(strategy: Any) -> str:
     return first.replace(device_type="CPU", device_index=0).to_string()
 
 
-def require_meeting(what: str) -> None:
+def require_replicas_own_graph(what: str) -> None:
     """In a replica, raises an error unless the replicas can stop here and wait for each other."""
     if not distribute.in_replicas_own_graph():
         raise RuntimeError(

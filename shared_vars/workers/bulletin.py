@@ -23,14 +23,14 @@ class Source(Protocol):
 
     Attributes:
         values: The batch's distributed values, in order.
-        census: What each worker has said of its part of this batch.
+        share_sizes: What each worker has said of its part of this batch.
     """
 
     values: Sequence[Any]
-    census: Any
+    share_sizes: Any
 
     def next_line(self) -> Sequence[int] | None:
-        """Whether this worker has another batch, and its census. None if that is not known yet."""
+        """Whether this worker has another batch, and its shares' sizes. None if not known yet."""
 
     def deliver(self, lines: Any) -> None:
         """Takes all workers' `next_line`."""
