@@ -1,16 +1,19 @@
-"""The loss and the metrics of a compiled Keras 3 model, which its first step builds."""
+"""The loss, metrics and optimizer of a compiled Keras 3 model, which its first step builds."""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import one_device
-from shared_vars._tf.classes import wrap_method
+from shared_vars._tf.classes import unwrap_method, wrap_method
 
 _PARTS = ("_compile_loss", "_compile_metrics")
 _BUILT_FOR = "shared_vars_built_for"
+# For each optimizer that has yet to build, its model.
+_models: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 def watch_builds(model: Any) -> None:
@@ -18,6 +21,20 @@ def watch_builds(model: Any) -> None:
     for part in _parts(model).values():
         if not part.built:
             wrap_method(part, "build", _build)
+
+
+def give_slots_to_all_weights(model: Any) -> None:
+    """Has the model's optimizer build for all its trainable weights, whichever it is given first.
+
+    Under TensorFlow's strategy Keras does that for any model with a `call`. So a step may train
+    some weights and then others, and Keras can load the optimizer of a step that trains only some.
+    """
+    import keras
+
+    optimizer = model.optimizer
+    if optimizer is not None and not optimizer.built and type(model).call is not keras.Model.call:
+        _models[optimizer] = weakref.ref(model)
+        wrap_method(optimizer, "build", _build_for_all)
 
 
 def built_for(model: Any) -> dict[str, Any]:
@@ -56,3 +73,18 @@ def _build(part: Any, stock: Any, y_true: Any, y_pred: Any) -> None:
     with one_device.making_only_variables():
         stock(y_true, y_pred)
     vars(part)[_BUILT_FOR] = keras.tree.map_structure(symbolic, [y_true, y_pred])
+
+
+def _build_for_all(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> None:
+    unwrap_method(optimizer, "build", _build_for_all)
+    model = _models.pop(optimizer, lambda: None)()
+    if model is not None and len(args) == 1:
+        given = {id(_inner(x)): x for x in args[0]}
+        weights = {id(_inner(x)): x for x in model.trainable_variables}
+        args = (list((given if weights.keys() <= given.keys() else weights | given).values()),)
+    build(*args, **kwargs)
+
+
+def _inner(variable: Any) -> Any:
+    """A step may pass a Keras variable, or the TensorFlow variable that it holds."""
+    return getattr(variable, "_value", variable)

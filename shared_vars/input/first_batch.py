@@ -53,8 +53,8 @@ def _builds_early(model: Any) -> bool:
 def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> None:
     keras_compiled.watch_builds(model)
     if not _builds_early(model):
-        return
-    if any(map(_is_composite, tf.nest.flatten(data_batch))):
+        keras_compiled.give_slots_to_all_weights(model)
+    elif any(map(_is_composite, tf.nest.flatten(data_batch))):
         keras_trainer.build_from(model, lambda: tf.nest.map_structure(_symbolic, data_batch))
     else:
         stock(iterator=iterator, data_batch=data_batch)

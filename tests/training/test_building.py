@@ -117,7 +117,6 @@ def compiled(strategy, cls):
         WithFixedRows,
         WithAFeatureForEachRow,
         pytest.param(SeesLabels, marks=pytest.mark.quick),
-        TrainsOnlyItsHead,
         TrainsAPlainVariable,
         CallsALayerOfItsOwn,
         ForReplicas,
@@ -131,6 +130,23 @@ def test_an_unbuilt_model_gets_one_devices_variables(cls):
     assert len(ours) == len(theirs)
     for slot, expected in zip(ours, theirs):
         np.testing.assert_allclose(slot.numpy(), expected.numpy(), **CLOSE)
+
+
+def test_a_step_that_trains_some_weights_may_go_on_to_others_and_be_saved(tmp_path):
+    alone = compiled(tf.distribute.get_strategy(), TrainsOnlyItsHead)
+    alone(X)
+    alone.optimizer.build(alone.trainable_variables)
+    many = compiled(mirrored(3), TrainsOnlyItsHead)
+    assert_same_logs(fit(many, X, Y), fit(alone, X, Y))
+    for model in alone, many:
+        model.trained = lambda model=model: model.body.trainable_variables
+        model.make_train_function(force=True)
+    assert_same_logs(fit(many, X, Y), fit(alone, X, Y))
+    many.save_weights(tmp_path / "many.weights.h5")
+    expected = [slot.numpy() for slot in alone.optimizer.variables]
+    alone.load_weights(tmp_path / "many.weights.h5")
+    for slot, value in zip(alone.optimizer.variables, expected):
+        np.testing.assert_allclose(slot.numpy(), value, **CLOSE)
 
 
 def test_evaluate_makes_no_slots_and_metrics_cost_no_second_trace():
