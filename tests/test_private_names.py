@@ -211,6 +211,8 @@ ATTRIBUTES = [
     (lambda: keras.layers.Dense(1), "_loss_ids _losses"),
     (lambda: keras.layers.SimpleRNN(1), "stateful"),
     (lambda: tf_keras.layers.SimpleRNN(1), "stateful"),
+    (keras.layers.StringLookup, "_ensure_known_vocab_size _frozen_vocab_size"),
+    (tf_keras.layers.StringLookup, "_ensure_known_vocab_size _frozen_vocab_size"),
     (lambda: keras.losses.Huber(), "_fn_kwargs fn"),
     (lambda: keras.Sequential(), "_initial_epoch _jit_compile"),
     (lambda: keras.callbacks.BackupAndRestore("unused"), "_current_epoch"),

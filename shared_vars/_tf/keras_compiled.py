@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -12,29 +14,21 @@ from shared_vars._tf.classes import unwrap_method, wrap_method
 
 _PARTS = ("_compile_loss", "_compile_metrics")
 _BUILT_FOR = "shared_vars_built_for"
-# For each optimizer that has yet to build, its model.
+# For each loss, metrics or optimizer that has yet to build, its model.
 _models: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
-def watch_builds(model: Any) -> None:
-    """Notes what the parts are built for, and keeps their building from costing a second trace."""
-    for part in _parts(model).values():
-        if not part.built:
-            wrap_method(part, "build", _build)
-
-
-def give_slots_to_all_weights(model: Any) -> None:
-    """Has the model's optimizer build for all its trainable weights, whichever it is given first.
-
-    Under TensorFlow's strategy Keras does that for any model with a `call`. So a step may train
-    some weights and then others, and Keras can load the optimizer of a step that trains only some.
-    """
+def leave_to_first_step(model: Any) -> None:
+    """Prepares what is not built yet for being built in a step, at the cost of no second trace."""
     import keras
 
-    optimizer = model.optimizer
-    if optimizer is not None and not optimizer.built and type(model).call is not keras.Model.call:
-        _models[optimizer] = weakref.ref(model)
-        wrap_method(optimizer, "build", _build_for_all)
+    wrappers: dict[Any, Any] = dict.fromkeys(_parts(model).values(), _build_and_record)
+    if model.optimizer is not None and type(model).call is not keras.Model.call:
+        wrappers[model.optimizer] = _build_for_all_weights
+    for part, wrapper in wrappers.items():
+        if not part.built:
+            _models[part] = weakref.ref(model)
+            wrap_method(part, "build", wrapper)
 
 
 def built_for(model: Any) -> dict[str, Any]:
@@ -63,26 +57,44 @@ def _parts(model: Any) -> dict[str, Any]:
     return {name: getattr(model, name) for name in _PARTS if getattr(model, name) is not None}
 
 
-def _build(part: Any, stock: Any, y_true: Any, y_pred: Any) -> None:
+@contextlib.contextmanager
+def _building(part: Any, wrapper: Any) -> Iterator[Any]:
+    """Gives the part's model, or None if that is gone or the part is a copy.
+
+    Variables are made at once here, unseen by the trace, which would otherwise be made again.
+    """
+    model = _models.get(part, lambda: None)()
+    if model is None:
+        yield None
+    else:
+        with one_device.OneDevice(model.distribute_strategy, None).scope():
+            yield model
+    unwrap_method(part, "build", wrapper)
+
+
+def _build_and_record(part: Any, stock: Any, y_true: Any, y_pred: Any) -> None:
     import keras
 
     def symbolic(value: Any) -> Any:
         is_tensor = tf.is_tensor(value) or isinstance(value, keras.KerasTensor)
         return keras.KerasTensor(value.shape, value.dtype) if is_tensor else value
 
-    with one_device.making_only_variables():
+    with _building(part, _build_and_record):
         stock(y_true, y_pred)
     vars(part)[_BUILT_FOR] = keras.tree.map_structure(symbolic, [y_true, y_pred])
 
 
-def _build_for_all(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> None:
-    unwrap_method(optimizer, "build", _build_for_all)
-    model = _models.pop(optimizer, lambda: None)()
-    if model is not None and len(args) == 1:
-        given = {id(_inner(x)): x for x in args[0]}
-        weights = {id(_inner(x)): x for x in model.trainable_variables}
-        args = (list((given if weights.keys() <= given.keys() else weights | given).values()),)
-    build(*args, **kwargs)
+def _build_for_all_weights(optimizer: Any, stock: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Under TensorFlow's strategy, the optimizer of a model with a `call` has slots for them all.
+
+    So a step may train some weights and then others, and Keras can load what it has saved.
+    """
+    with _building(optimizer, _build_for_all_weights) as model:
+        if model is not None and len(args) == 1:
+            given = {id(_inner(x)): x for x in args[0]}
+            weights = {id(_inner(x)): x for x in model.trainable_variables}
+            args = (list((given if weights.keys() <= given.keys() else weights | given).values()),)
+        stock(*args, **kwargs)
 
 
 def _inner(variable: Any) -> Any:

@@ -181,16 +181,6 @@ def current() -> OneDevice | None:
     return None
 
 
-@contextlib.contextmanager
-def making_only_variables() -> Iterator[None]:
-    """For code that makes variables and adds no op, so that its trace need not be made again."""
-    mode = current()
-    before = mode.variables_made if mode else 0
-    yield
-    if mode:
-        mode.variables_made = before
-
-
 def current_or_hidden() -> bool:
     """Whether code that is written for one device is running, or making a variable."""
     stack = tf.compat.v1.get_default_graph()._distribution_strategy_stack

@@ -51,9 +51,8 @@ def _builds_early(model: Any) -> bool:
 
 
 def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> None:
-    keras_compiled.watch_builds(model)
     if not _builds_early(model):
-        keras_compiled.give_slots_to_all_weights(model)
+        keras_compiled.leave_to_first_step(model)
     elif any(map(_is_composite, tf.nest.flatten(data_batch))):
         keras_trainer.build_from(model, lambda: tf.nest.map_structure(_symbolic, data_batch))
     else:

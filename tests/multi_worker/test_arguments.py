@@ -50,6 +50,7 @@ def test_a_mistyped_tf_config_is_refused(monkeypatch, text, cause):
         shared_vars.MultiWorkerMirroredStrategy()
 
 
+@pytest.mark.filterwarnings("ignore:TensorFlow found no GPU")
 def test_without_a_cluster_the_process_is_the_only_worker(monkeypatch):
     monkeypatch.delenv("TF_CONFIG", raising=False)
     job = Job(shared_vars.MultiWorkerMirroredStrategy())

@@ -409,6 +409,7 @@ def test_each_worker_takes_its_rows_of_the_chiefs_batches(results):
 
 
 def test_a_seeded_shuffle_before_repeat_has_one_order_on_all_workers(results):
+    tf.random.set_seed(None)  # As in the workers, whatever an earlier test has set.
     first, second = (found["repeated"] for found in results["chiefs_batches"])
     passes = [np.stack(pair, 1).ravel().tolist() for pair in zip(first, second)]
     alone = Dataset.range(8).shuffle(8, seed=1).repeat().batch(8)

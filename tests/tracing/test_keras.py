@@ -55,7 +55,8 @@ def trained(
     strategy = mirrored(REPLICAS, trace_once=trace_once, step_written_for="replicas", **options)
     with strategy.scope():
         model = cls([keras.Input((4,)), keras.layers.Dense(3), layer(), keras.layers.Dense(1)])
-        model.compile(keras.optimizers.SGD(0.01, momentum=0.5), loss)
+        metrics = ["mae"] if cls is keras.Sequential else None  # The step builds these.
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.5), loss, metrics=metrics)
     results = [model.fit(X, Y, batch_size=6, shuffle=False, verbose=0).history["loss"]]
     if everything:
         results.append(model.evaluate(X, Y, batch_size=6, verbose=0))
