@@ -1,25 +1,29 @@
-"""The loss, metrics and optimizer of a compiled Keras 3 model, which its first step builds."""
+"""The loss, metrics and optimizer of a compiled Keras 3 model, which its first step builds.
+
+A trace that makes variables is made again, because its Python may have seen the unbuilt state.
+Keras's own steps do not depend on that state, so for them the variables are made unseen.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import one_device
+from shared_vars._tf import keras_owners, one_device
 from shared_vars._tf.classes import unwrap_method, wrap_method
 
 _PARTS = ("_compile_loss", "_compile_metrics")
+_USERS_OF_PARTS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 _BUILT_FOR = "shared_vars_built_for"
 # For each loss, metrics or optimizer that has yet to build, its model.
 _models: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 def leave_to_first_step(model: Any) -> None:
-    """Prepares what is not built yet for being built in a step, at the cost of no second trace."""
+    """Prepares what is not built yet for being built in a step."""
     import keras
 
     wrappers: dict[Any, Any] = dict.fromkeys(_parts(model).values(), _build_and_record)
@@ -29,6 +33,20 @@ def leave_to_first_step(model: Any) -> None:
         if not part.built:
             _models[part] = weakref.ref(model)
             wrap_method(part, "build", wrapper)
+
+
+def build_optimizer_ahead(model: Any, is_for_replicas: bool) -> None:
+    """Builds the optimizer before a training step is traced, if it is known which weights it gets.
+
+    That is so for Keras's own step, and for one that was written for TensorFlow's strategy.
+    """
+    optimizer = model.optimizer
+    if optimizer is None or optimizer not in _models or optimizer.built:
+        return
+    is_known = is_for_replicas or keras_owners.is_built_in(model.train_step)
+    if is_known and all(layer.built for layer in keras_owners.layers_in(model)):
+        with _unseen(model):
+            optimizer.build(model.trainable_variables)
 
 
 def built_for(model: Any) -> dict[str, Any]:
@@ -57,19 +75,14 @@ def _parts(model: Any) -> dict[str, Any]:
     return {name: getattr(model, name) for name in _PARTS if getattr(model, name) is not None}
 
 
-@contextlib.contextmanager
-def _building(part: Any, wrapper: Any) -> Iterator[Any]:
-    """Gives the part's model, or None if that is gone or the part is a copy.
+def _model_of(part: Any) -> Any:
+    """None if the model is gone, or the part is a copy."""
+    return _models.get(part, lambda: None)()
 
-    Variables are made at once here, unseen by the trace, which would otherwise be made again.
-    """
-    model = _models.get(part, lambda: None)()
-    if model is None:
-        yield None
-    else:
-        with one_device.OneDevice(model.distribute_strategy, None).scope():
-            yield model
-    unwrap_method(part, "build", wrapper)
+
+def _unseen(model: Any) -> contextlib.AbstractContextManager[None]:
+    """In this scope the strategy makes variables at once, and no trace is told of them."""
+    return one_device.OneDevice(model.distribute_strategy, None).scope()
 
 
 def _build_and_record(part: Any, stock: Any, y_true: Any, y_pred: Any) -> None:
@@ -79,9 +92,14 @@ def _build_and_record(part: Any, stock: Any, y_true: Any, y_pred: Any) -> None:
         is_tensor = tf.is_tensor(value) or isinstance(value, keras.KerasTensor)
         return keras.KerasTensor(value.shape, value.dtype) if is_tensor else value
 
-    with _building(part, _build_and_record):
+    model = _model_of(part)
+    is_keras_own = model is not None and all(
+        keras_owners.is_built_in(getattr(model, name)) for name in _USERS_OF_PARTS
+    )
+    with _unseen(model) if is_keras_own else contextlib.nullcontext():
         stock(y_true, y_pred)
     vars(part)[_BUILT_FOR] = keras.tree.map_structure(symbolic, [y_true, y_pred])
+    unwrap_method(part, "build", _build_and_record)
 
 
 def _build_for_all_weights(optimizer: Any, stock: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -89,12 +107,13 @@ def _build_for_all_weights(optimizer: Any, stock: Any, /, *args: Any, **kwargs: 
 
     So a step may train some weights and then others, and Keras can load what it has saved.
     """
-    with _building(optimizer, _build_for_all_weights) as model:
-        if model is not None and len(args) == 1:
-            given = {id(_inner(x)): x for x in args[0]}
-            weights = {id(_inner(x)): x for x in model.trainable_variables}
-            args = (list((given if weights.keys() <= given.keys() else weights | given).values()),)
-        stock(*args, **kwargs)
+    model = _model_of(optimizer)
+    if model is not None and len(args) == 1:
+        given = {id(_inner(x)): x for x in args[0]}
+        weights = {id(_inner(x)): x for x in model.trainable_variables}
+        args = (list((given if weights.keys() <= given.keys() else weights | given).values()),)
+    stock(*args, **kwargs)
+    unwrap_method(optimizer, "build", _build_for_all_weights)
 
 
 def _inner(variable: Any) -> Any:

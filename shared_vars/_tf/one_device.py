@@ -107,7 +107,7 @@ class OneDevice:
 
     def create_variable(self, next_creator: Any, **arguments: Any) -> Any:
         """Makes a variable of the real strategy's, at once, even in a trace."""
-        self.variables_made += current() is self  # An optimizer builds outside the trace.
+        self.variables_made += current() is self
         value = arguments["initial_value"]
         if callable(value) and self.is_traced:
             value = value()
@@ -179,6 +179,13 @@ def current() -> OneDevice | None:
         if isinstance(mode, (OneDevice, _Across)):
             return mode if isinstance(mode, OneDevice) else None
     return None
+
+
+def note_variables_made() -> None:
+    """For code that steps out of the running mode to make variables."""
+    mode = current()
+    if mode is not None:
+        mode.variables_made += 1
 
 
 def current_or_hidden() -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars import partition, source_lines, tracing_report
-from shared_vars._tf import distribute, func_graphs, keras_trainer
+from shared_vars._tf import distribute, func_graphs, keras_compiled, keras_trainer
 from shared_vars.keras_steps import guesses
 from shared_vars.settings import settings_of
 
@@ -134,6 +134,8 @@ class Step:
     def _run(self, data: Any) -> Any:
         if not self._is_declared and not self._has_run:
             self._check_data(data)
+        if self._name == "train_step":
+            keras_compiled.build_optimizer_ahead(self._model, is_for_replicas=False)
         if tf.executing_eagerly() and (self._model.run_eagerly or self._runs_python):
             return self.function.run_eagerly(data)
         return self.function(data)
@@ -241,6 +243,8 @@ def run(strategy: Any, fn: Any, args: Any, kwargs: Any, on_replicas: Callable[[]
 
 def _on_replicas(strategy: Any, model: Any, name: str, on_replicas: Callable[[], Any]) -> Any:
     """Keras was told that the strategy sees to XLA, so it is for us to say when it does not."""
+    if name == "train_step":
+        keras_compiled.build_optimizer_ahead(model, is_for_replicas(strategy, model, name))
     results = on_replicas()
     if (
         not tf.executing_eagerly()

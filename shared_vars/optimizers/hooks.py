@@ -51,6 +51,7 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     packer = keras_optimizers.extension(optimizer)
     if optimizer.built:
         return build(*args, **kwargs)
+    one_device.note_variables_made()  # A step that has scaled its loss used the first scale.
     _restrict_inner_optimizers(optimizer)
     variables = next(iter((*args, *kwargs.values())), None)
     restoring = keras_checkpoints.restoring_afterwards(optimizer)

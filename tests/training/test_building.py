@@ -18,6 +18,7 @@ from tests.training.twins import (
 
 pytestmark = no_warnings
 X, Y = rows(12, 4), rows(12, 1, seed=1)
+GROWING = {"initial_scale": 2.0, "dynamic_growth_steps": 1}
 
 
 class Plain(keras.Model):
@@ -149,22 +150,65 @@ def test_a_step_that_trains_some_weights_may_go_on_to_others_and_be_saved(tmp_pa
         np.testing.assert_allclose(slot.numpy(), value, **CLOSE)
 
 
-def test_evaluate_makes_no_slots_and_metrics_cost_no_second_trace():
+class ScalesItsLoss(Plain):
+    """It has a second optimizer, which nothing builds ahead."""
+
+    def __init__(self):
+        super().__init__()
+        self.other = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.01), **GROWING)
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(self(data[0]) - data[1]))
+            scaled = self.other.scale_loss(loss)
+        self.other.apply(tape.gradient(scaled, self.weights), self.weights)
+        return {"loss": loss}
+
+
+class ScalesForReplicas(ScalesItsLoss):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.nn.compute_average_loss(tf.square(self(data[0]) - data[1]))
+            scaled = self.other.scale_loss(loss)
+        self.other.apply(tape.gradient(scaled, self.weights), self.weights)
+        return {}
+
+
+@pytest.mark.parametrize("built", [True, False])
+@pytest.mark.parametrize("cls", [Plain, ScalesItsLoss, ScalesForReplicas])
+def test_no_step_keeps_the_loss_scale_of_an_unbuilt_optimizer(cls, built):
+    def train(strategy):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            model = cls()
+            if built:
+                model(X)
+            inner = keras.optimizers.SGD(0.01)
+            model.compile(keras.optimizers.LossScaleOptimizer(inner, **GROWING), "mse")
+        fit(model, X, Y)
+        return model
+
+    assert_same_weights(train(mirrored(3)), train(tf.distribute.get_strategy()))
+
+
+def test_keras_own_steps_are_traced_once_and_evaluate_makes_no_slots():
     calls = []
 
     class Counting(Plain):
-        def test_step(self, data):
+        def call(self, x):
             calls.append(self)
-            return super().test_step(data)
+            return super().call(x)
 
     with mirrored().scope():
         model = Counting()
         model(X)
         model.compile("adam", "mse", metrics=["mae"])
-    _, error = model.evaluate(X, Y, batch_size=6, verbose=0)
-    assert error == pytest.approx(np.abs(model(X) - Y).mean(), rel=1e-5)
-    assert len(calls) == 1
-    assert not model.optimizer.built
+    expected = np.abs(model(X) - Y).mean()
+    calls.clear()
+    assert model.evaluate(X, Y, batch_size=6, verbose=0)[1] == pytest.approx(expected, rel=1e-5)
+    assert (len(calls), model.optimizer.built) == (1, False)
+    model.fit(X, Y, batch_size=6, verbose=0)
+    assert len(calls) == 2
 
 
 def test_an_unbuilt_model_is_built_in_time_for_its_backup(tmp_path):
