@@ -25,6 +25,7 @@ DEVICE_COUNT = len(tf.config.get_visible_devices("GPU")) if DEVICE_TYPE == "GPU"
 EMULATED = DEVICE_TYPE == "GPU" and "EMULATED_GPUS" in os.environ
 CATALOGUE = models.CATALOGUE
 MODES = ("off", "auto", "all")
+OLDEST_KERAS = keras.__version__.startswith("3.10.")
 needs_xla = pytest.mark.skipif(EMULATED, reason="emulated GPUs have no XLA")
 needs_late_threads = pytest.mark.skipif(
     (3, 12) <= sys.version_info < (3, 12, 3),

@@ -60,7 +60,9 @@ def strategy_of(optimizer: Any) -> Any:
 
 def trained(optimizer: Any) -> Sequence[Any]:
     """The variables that the optimizer was built for."""
-    return optimizer._trainable_variables
+    # Keras 3.10's LossScaleOptimizer leaves them to the one inside it.
+    is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return (optimizer.inner_optimizer if is_scaler else optimizer)._trainable_variables
 
 
 def state(optimizer: Any) -> list[keras.Variable]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -94,7 +95,12 @@ class _KerasFunction:
             )
 
         if self is steps.on_iterator:
-            return _fetch_and_step(steps, data) if _fetches_outside(self, data) else on_replicas()
+            if not _fetches_outside(self, data):
+                return on_replicas()
+            # One device's trace would know no more of the rows than the dataset's type says.
+            is_open = data.shared_vars_has_open_rows
+            with routes.open_rows(steps.model) if is_open else contextlib.nullcontext():
+                return _fetch_and_step(steps, data)
         step = _step_of(self)
         if step is None:
             return on_replicas()
@@ -132,10 +138,6 @@ def _fetches_outside(function: Any, iterator: Any) -> bool:
 
 
 def _fetch_and_step(steps: keras_steps.Steps, iterator: Any) -> Any:
-    step = _step_of(steps.on_batch)
-    if step is not None:
-        # One device's trace would know no more of the rows than the dataset's type says.
-        step.function.leaves_rows_open = iterator.shared_vars_has_open_rows
     logs = steps.on_batch(iterator.get_next()) if steps.model.steps_per_execution == 1 else None
     for _ in range(0 if logs is not None else steps.model.steps_per_execution):
         batch = iterator.get_next_as_optional()

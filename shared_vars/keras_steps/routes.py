@@ -19,6 +19,7 @@ _ONE_DEVICE, _REPLICAS = "one_device", "replicas"
 _ONE_SHARE = "one_share"  # For one device, but not for the whole batch.
 # By model and by step, what the step has turned out to be written for.
 _kinds: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
+_with_open_rows: weakref.WeakSet[Any] = weakref.WeakSet()  # Of models.
 _SHAPE_ERRORS = (ValueError, tf.errors.InvalidArgumentError)
 
 
@@ -50,6 +51,20 @@ def is_for_replicas(strategy: Any, model: Any, name: str) -> bool:
     """Whether a step that is not partitioned scales for the replicas itself."""
     declared = getattr(settings_of(strategy), "step_written_for", None)
     return _REPLICAS in (declared, _kinds.get(model, {}).get(name))
+
+
+@contextlib.contextmanager
+def open_rows(model: Any) -> Iterator[None]:
+    """For steps on batches whose number of rows one device's trace would not know."""
+    _with_open_rows.add(model)
+    try:
+        yield
+    finally:
+        _with_open_rows.discard(model)
+
+
+def has_open_rows(model: Any) -> bool:
+    return model in _with_open_rows
 
 
 def may_be_padded_apart(strategy: Any, specs: Any) -> bool:
@@ -138,6 +153,7 @@ class Step:
             keras_compiled.build_optimizer_ahead(self._model, is_for_replicas=False)
         if tf.executing_eagerly() and (self._model.run_eagerly or self._runs_python):
             return self.function.run_eagerly(data)
+        self.function.leaves_rows_open = has_open_rows(self._model)
         return self.function(data)
 
     @property

@@ -55,8 +55,9 @@ class Step:
         leaves = tf.nest.flatten((args, kwargs))
         self._is_own = [batches.is_distributed(x) for x in leaves]
         local = batches.local_shares(strategy, (args, kwargs))
-        self.static_rows = batches.are_static(local)
-        self._partly_static = not self.static_rows and any(batches.are_static([x]) for x in local)
+        are_static = batches.are_static(local)
+        self.static_rows = are_static and not (is_keras and routes.has_open_rows(self.model))
+        self._partly_static = not are_static and any(batches.are_static([x]) for x in local)
         self.is_even = any(self._is_own) and batches.are_even(local)
         self._alike = batches.have_rows_alike(local)
         self._whole = is_keras and not any(self._is_own)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import optimizers
 
 import shared_vars
-from tests.support import mirrored
+from tests.support import OLDEST_KERAS, mirrored
 
 WRAPPERS = {
     "LossScaleOptimizer": lambda cls: cls(optimizers.Adam(0.01), 1.0),
@@ -22,6 +22,8 @@ CLASSES = {
     for name, cls in vars(optimizers).items()
     if isinstance(cls, type) and issubclass(cls, optimizers.Optimizer) and name != "Optimizer"
 }
+if OLDEST_KERAS:
+    del CLASSES["Muon"]  # It fails on TensorFlow's backend there, also with no strategy.
 # Two that share a bucket and one that is large, for dense gradients and for sparse ones.
 SHAPES = {"bias": (3,), "kernel": (4, 3), "wide": (90, 100)}
 SHAPES.update(small_embedding=(5, 2), large_embedding=(4200, 2))

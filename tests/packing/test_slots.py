@@ -93,8 +93,9 @@ def test_the_strategys_methods_take_a_slot(run):
         average.apply([slot])
         assert on.extended.read_var(slot).numpy().tolist() == [3, 6]
     assert per_replica(on, average.average(slot)) == [[3, 6]] * 2
-    with pytest.raises(AttributeError, match="no handle"), tf.GradientTape() as tape:
+    with pytest.raises((AttributeError, SystemError)) as raised, tf.GradientTape() as tape:
         tape.watch(slot)
+    assert "no handle" in str(raised.value.__cause__ or raised.value)  # TensorFlow 2.16 wraps it.
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -288,7 +289,7 @@ def test_an_export_stores_no_more_than_one_devices(tmp_path):
         model.export(path, verbose=False)
         loaded = tf.saved_model.load(path)
         np.testing.assert_allclose(loaded.serve(X), expected, 1e-6)
-        return tf.train.list_variables(f"{path}/variables/variables")
+        return sorted(x for _, x in tf.train.list_variables(f"{path}/variables/variables"))
 
     alone = export(tf.distribute.get_strategy(), f"{tmp_path}/alone")
     assert export(strategy(), f"{tmp_path}/ours") == alone

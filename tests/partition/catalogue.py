@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
-from tests.support import EMULATED
+from tests.support import EMULATED, OLDEST_KERAS
 
 ROWS, BATCH = 19, 8  # The last batch has 3 rows, so one of four replicas gets none.
 _CUDNN = False if EMULATED else "auto"
@@ -166,7 +166,8 @@ CATALOGUE = {
     "convolutional": Entry(convolutional, (normal(8, 8, 2), integers(3))),
     "bert": Entry(lambda **x: language_model(False, **x), (_TOKENS, integers(9, 5, seed=1))),
     "gpt": Entry(lambda **x: language_model(True, **x), (_TOKENS, integers(9, 5, seed=1))),
-    "recurrent": Entry(recurrent, (_TOKENS, integers(2, 1).astype("float32"))),
+    # The AUC of Keras 3.10 reshapes the predictions in a way that has no rule.
+    "recurrent": Entry(recurrent, (_TOKENS, integers(2, 1).astype("float32")), OLDEST_KERAS),
     "half_precision": Entry(half_precision, (normal(4), normal(1, seed=1)), tolerance=5e-3),
     "adversarial": Entry(
         lambda **x: _compiled(Adversarial(), None, **x), (normal(4),), predicts=False

@@ -125,6 +125,7 @@ def test_a_nested_function_also_serves_other_callers(strategy, inside_first):
 
 def test_keras_draws_with_no_seed_leave_no_mirrored_state(strategy):
     def draws(wrap):
+        keras.backend.clear_session()  # Older releases do not reseed their global generator.
         keras.utils.set_random_seed(0)
         fn = wrap(lambda x: x + keras.random.normal(tf.shape(x)))
         return [fn(X[:8]), fn(X[:8]), keras.random.normal([2])]

@@ -98,9 +98,7 @@ def test_replicas_write_once_and_read_it_back():
 def test_the_report():
     model = make_model(sharded(), keras.optimizers.Adam)
     with sharded().scope():
-        holder = keras.layers.Layer(name="holder")
-        holder.add_weight((60,), name="state", trainable=False)
-        model.holder = holder
+        state = model.add_weight((60,), name="state", trainable=False)
     report = shared_vars.packing_report(model)
     assert [(x.variable, x.axis, x.part_bytes) for x in report.sharded] == [
         ("table/embeddings", 0, (72, 80, 80)),
@@ -111,7 +109,7 @@ def test_the_report():
         (176 + 68, 2 * 176),
         (176 + 68, 2 * 176),
     ]
-    assert "not sharded: holder/state: it was made with trainable=False" in str(report)
+    assert f"not sharded: {state.path}: it was made with trainable=False" in str(report)
     assert json.loads(json.dumps(report.as_dict()))["sharded"][1]["axis"] == 1
 
 

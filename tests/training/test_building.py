@@ -171,7 +171,7 @@ class ScalesForReplicas(ScalesItsLoss):
             loss = tf.nn.compute_average_loss(tf.square(self(data[0]) - data[1]))
             scaled = self.other.scale_loss(loss)
         self.other.apply(tape.gradient(scaled, self.weights), self.weights)
-        return {}
+        return {"loss": loss}
 
 
 @pytest.mark.parametrize("built", [True, False])

@@ -26,6 +26,7 @@ def train(strategy, own_rows=slice(None)):
         model.compile(optimizer, ["mse", keras.losses.Dice()], metrics=[["mae"], []])
     logs = model.fit(X, Y, batch_size=8, epochs=1, shuffle=False, verbose=0).history
     for name, part in (("same batch", slice(5)), ("own batches", own_rows)):
+        model.reset_metrics()  # Keras 3.10 does not.
         logs[name] = model.train_on_batch(X[part], [y[part] for y in Y])
     logs["outputs"] = model.predict_on_batch(X[:5])
     logs["own outputs"] = model.predict_on_batch(X[own_rows])
