@@ -108,9 +108,8 @@ def call_together(concrete: Any, call: Any, /, *args: Any, **kwargs: Any) -> Any
     with distribute.asynchronously():
         result = call(*args, **kwargs)
         replica.merge_call(lambda _: None)
-    replica.merge_call(
-        lambda _: None
-    )  # This replica may go on to read a slot that another updates.
+    # This replica may go on to read a slot that another updates.
+    replica.merge_call(lambda _: None)
     return result
 
 
