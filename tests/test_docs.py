@@ -50,6 +50,7 @@ def test_type_checkers_see_every_public_name():
     assert set(shared_vars.__all__) <= set(dir(shared_vars))
 
 
+@pytest.mark.filterwarnings("ignore:TensorFlow found no GPU")
 def test_docstring_examples():
     results = [
         doctest.testmod(

@@ -175,7 +175,7 @@ def test_one_warning_for_a_large_gather_that_a_rule_would_spare(strategy):
         warnings.simplefilter("always")
         for rows in (8, 4096, 4100):
             strategy.partition(step).concrete_function(tf.ones([rows, 256]))
-    (warning,) = caught
+    (warning,) = [x for x in caught if x.category is not DeprecationWarning]  # AutoGraph's own.
     assert "no rule for running Zeta (test_function.py" in str(warning.message)
 
 
