@@ -125,8 +125,20 @@ def _peak_mib(case: str) -> float:
     return max(peak - before for peak, before in zip(peaks, left)) / 2**20
 
 
+def _memory_rows() -> Iterator[Row]:
+    """A peak differs from run to run, so this too takes rounds."""
+    peaks: dict[tuple[str, str], list[float]] = {}
+    for turn in range(harness.scaled(7)):
+        with _sides() as sides:
+            for case in CASES:
+                for name in list(sides)[:: -1 if turn % 2 else 1]:
+                    peak = processes.call(sides[name], _peak_mib, case)
+                    peaks.setdefault((case, name), []).append(peak)
+    for case in CASES:
+        now, before = peaks[case, "now"], peaks[case, "before"]
+        yield Row(f"{case}, peak memory: now / before", now, before, "MiB")
+
+
 if __name__ == "__main__":
-    with _sides() as both:
-        for name in CASES:
-            now, before = ([processes.call(side, _peak_mib, name)] * 2 for side in both.values())
-            print(Row(f"{name}, peak memory: now / before", now, before, "MiB"), flush=True)
+    for row in _memory_rows():
+        print(row)
