@@ -42,20 +42,27 @@ _steps: dict[str, Callable[[], object]] = {}
 
 
 def rows() -> Iterator[Row]:
-    start_ups: dict[tuple[str, str], list[float]] = {}
-    rounds = harness.scaled(3)
-    for turn in range(rounds):
+    yield from _fresh_rows("start-up", _start_up, 3)
+    with _sides() as sides:
+        for case in CASES:
+            for side in sides.values():
+                processes.call(side, _start_up, case)
+        yield from _steady_rows(sides)
+
+
+def _fresh_rows(
+    title: str, measure: Callable[[str], float], rounds: int, unit: str = "s"
+) -> Iterator[Row]:
+    """Each round has new processes, in which the sides take turns at each case."""
+    found: dict[tuple[str, str], list[float]] = {}
+    for turn in range(harness.scaled(rounds)):
         with _sides() as sides:
             for case in CASES:
                 for name in list(sides)[:: -1 if turn % 2 else 1]:
-                    seconds = processes.call(sides[name], _start_up, case)
-                    start_ups.setdefault((case, name), []).append(seconds)
-            if turn == rounds - 1:
-                yield from _steady_rows(sides)
+                    value = processes.call(sides[name], measure, case)
+                    found.setdefault((case, name), []).append(value)
     for case in CASES:
-        yield Row(
-            f"{case}, start-up: now / before", start_ups[case, "now"], start_ups[case, "before"]
-        )
+        yield Row(f"{case}, {title}: now / before", found[case, "now"], found[case, "before"], unit)
 
 
 def _steady_rows(sides: dict[str, processes.Side]) -> Iterator[Row]:
@@ -125,20 +132,6 @@ def _peak_mib(case: str) -> float:
     return max(peak - before for peak, before in zip(peaks, left)) / 2**20
 
 
-def _memory_rows() -> Iterator[Row]:
-    """A peak differs from run to run, so this too takes rounds."""
-    peaks: dict[tuple[str, str], list[float]] = {}
-    for turn in range(harness.scaled(7)):
-        with _sides() as sides:
-            for case in CASES:
-                for name in list(sides)[:: -1 if turn % 2 else 1]:
-                    peak = processes.call(sides[name], _peak_mib, case)
-                    peaks.setdefault((case, name), []).append(peak)
-    for case in CASES:
-        now, before = peaks[case, "now"], peaks[case, "before"]
-        yield Row(f"{case}, peak memory: now / before", now, before, "MiB")
-
-
 if __name__ == "__main__":
-    for row in _memory_rows():
+    for row in _fresh_rows("peak memory", _peak_mib, 7, "MiB"):
         print(row)
