@@ -173,9 +173,10 @@ def test_one_warning_for_a_large_gather_that_a_rule_would_spare(strategy):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="gast")
         for rows in (8, 4096, 4100):
             strategy.partition(step).concrete_function(tf.ones([rows, 256]))
-    (warning,) = [x for x in caught if x.category is not DeprecationWarning]  # AutoGraph's own.
+    (warning,) = caught
     assert "no rule for running Zeta (test_function.py" in str(warning.message)
 
 

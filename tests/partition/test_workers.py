@@ -145,14 +145,18 @@ def test_workers_in_different_steps_get_an_error(workers):
 
 @functools.cache
 def _collectives_in(name):
-    """How many collectives a function has, at any depth, apart from those of its conds.
+    """How many collectives a function has, at any depth. A cond counts as its cheaper branch.
 
     A trace for any number of rows has conds that lend a row to a worker that has none.
     """
     if not context.context().has_function(name):
         return int(name.startswith("Collective"))
-    nodes = [x for x in context.get_function_def(name).node_def if x.op != "If"]
-    return sum(_collectives_in(called) for node in nodes for called in names_in(node))
+    return sum(
+        min(_collectives_in(node.attr[x].func.name) for x in ("then_branch", "else_branch"))
+        if node.op == "If"
+        else sum(map(_collectives_in, names_in(node)))
+        for node in context.get_function_def(name).node_def
+    )
 
 
 @contextlib.contextmanager
