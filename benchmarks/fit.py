@@ -86,6 +86,8 @@ _side: dict[str, Any] = {}
 
 def _start(side: str, addresses: list[str], index: int) -> None:
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={REPLICAS}" * (side == JAX)
+    if side == JAX:  # Its all-reduce blocks threads of a pool, and hangs if the pool is small.
+        os.environ["PJRT_NPROC"] = str(max(os.cpu_count() or 1, 4 * REPLICAS))
     import keras
 
     _side.update(imported=harness.peak_mib(), scope=contextlib.nullcontext)
