@@ -14,8 +14,8 @@ _HOMES = {
     "VariableMismatchError": "sharing.mismatch",
     "VariableStore": "sharing.store",
     "canonicalize_name": "sharing.names",
-    "check_replicas": "replica_check",
-    "check_step": "step_check",
+    "check_replicas": "checks.replica_check",
+    "check_step": "checks.step_check",
     "explain": "functions.function",
     "function": "functions.function",
     "load": "saved_models.loading",
@@ -29,18 +29,18 @@ _HOMES = {
 if TYPE_CHECKING:
     from shared_vars import callbacks as callbacks
     from shared_vars import sonnet as sonnet
+    from shared_vars.checks.replica_check import check_replicas as check_replicas
+    from shared_vars.checks.step_check import check_step as check_step
     from shared_vars.functions.function import explain as explain
     from shared_vars.functions.function import function as function
     from shared_vars.packing import packed as packed
     from shared_vars.packing import packing_report as packing_report
-    from shared_vars.replica_check import check_replicas as check_replicas
     from shared_vars.rewrite.graphs import merge_graph as merge_graph
     from shared_vars.saved_models.loading import load as load
     from shared_vars.sharing.mismatch import VariableMismatchError as VariableMismatchError
     from shared_vars.sharing.names import canonicalize_name as canonicalize_name
     from shared_vars.sharing.store import VariableStore as VariableStore
     from shared_vars.sharing.store import make_fn as make_fn
-    from shared_vars.step_check import check_step as check_step
     from shared_vars.strategies.devices import split_cpu as split_cpu
     from shared_vars.strategies.mirrored import MirroredStrategy as MirroredStrategy
     from shared_vars.strategies.mixin import StrategyMixin as StrategyMixin

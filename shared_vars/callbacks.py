@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from shared_vars import replica_check
+from shared_vars.checks import replica_check
 
 _ACTIONS = ("raise", "stop", "warn")
 

@@ -33,7 +33,7 @@ def packed(
     """
     from shared_vars.optimizers import hooks, plan
 
-    options = plan.Options(bucket_bytes, max_variable_bytes, elementwise)
+    options = plan.PackingOptions(bucket_bytes, max_variable_bytes, elementwise)
     _check_supported(optimizer, "packed()")
     hooks.pack(optimizer, options)
     return optimizer

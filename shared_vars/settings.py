@@ -16,7 +16,6 @@ class Settings:
     like_one_device: bool
     sync_batch_norm: bool | None
     pack: bool
-    trace_once: bool
     step_written_for: str | None
     shard: bool
 
@@ -27,16 +26,14 @@ class Settings:
         like_one_device: bool,
         sync_batch_norm: bool | None,
         pack: bool | None,
-        trace_once: bool | None,
         step_written_for: str | None,
         shard: bool,
     ) -> Settings:
-        """Checks the arguments. If None, `pack` follows `like_one_device`; `trace_once` is off."""
+        """Checks the arguments. If None, `pack` follows `like_one_device`."""
         switches = {
             "like_one_device": like_one_device,
             "sync_batch_norm": False if sync_batch_norm is None else sync_batch_norm,
             "pack": like_one_device if pack is None else pack,
-            "trace_once": False if trace_once is None else trace_once,
             "shard": shard,
         }
         for name, value in switches.items():
@@ -47,16 +44,14 @@ class Settings:
                 'step_written_for must be "one_device", "replicas" or None, '
                 f"not {step_written_for!r}."
             )
-        pack, trace_once = switches["pack"], switches["trace_once"]
+        pack = switches["pack"]
         if shard and not (like_one_device and pack):
             raise ValueError("shard=True needs like_one_device=True and pack=True.")
-        trace_once = trace_once and not shard  # A shared trace cannot stop for the other replicas.
         return cls(
             checked_mode(merge),
             like_one_device,
             sync_batch_norm,
             pack,
-            trace_once,
             step_written_for,
             shard,
         )

@@ -19,7 +19,6 @@ from keras.src.trainers import data_adapters
 from tensorflow.python.distribute import collective_all_reduce_strategy
 
 from shared_vars._tf import (
-    anchors,
     autograph,
     dataset_graphs,
     distribute,
@@ -29,9 +28,8 @@ from shared_vars._tf import (
     keras_steps,
     keras_trainer,
     keras_training,
-    keras_weights,
-    one_device,
 )
+from shared_vars.variables import anchors, keras_weights, one_device
 from tests.support import ROOT, devices, mirrored
 
 pytestmark = pytest.mark.quick

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, classes, distribute, keras_variables, one_device
+from shared_vars._tf import autograph, classes, distribute
+from shared_vars.variables import one_device, virtual
 
 _EXTENSION = "_shared_vars_packer"
 
@@ -50,7 +51,7 @@ def backing(variable: Any) -> tf.Variable:
 
 def as_keras(optimizer: Any, value: tf.Variable) -> keras.Variable:
     """A Keras variable that reads and writes `value`, and that nothing tracks."""
-    return keras_variables.with_value(optimizer._iterations, value)
+    return virtual.with_value(optimizer._iterations, value)
 
 
 def strategy_of(optimizer: Any) -> Any:

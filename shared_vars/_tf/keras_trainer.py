@@ -67,10 +67,16 @@ def needs_batch(model: Any) -> bool:
     return not all(part.built for part in parts if part is not None)
 
 
+def trace_only(fn: Callable[..., Any], *args: Any) -> None:
+    """Calls `fn` in a graph that never runs. The Keras variables that it makes are real."""
+    from keras.src import backend
+
+    backend.compute_output_spec(fn, *args)
+
+
 def build_from(model: Any, make_batch: Callable[[], Any]) -> None:
     """Builds all of a compiled model. `make_batch` is called in a graph that never runs."""
     import keras
-    from keras.src import backend
 
     def trace() -> None:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(make_batch())
@@ -81,7 +87,7 @@ def build_from(model: Any, make_batch: Callable[[], Any]) -> None:
             model._compute_loss(x, y, predictions, sample_weight=weights, training=False)
 
     if needs_batch(model):
-        backend.compute_output_spec(trace)
+        trace_only(trace)
     if model.optimizer is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     model._post_build()

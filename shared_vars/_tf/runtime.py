@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -135,3 +136,21 @@ def run_once(function_def: Any) -> list[Any]:
         return runtime.call_function(signature.name.encode(), [], len(signature.output_arg))
     finally:
         runtime.remove_function(signature.name)
+
+
+# These modules tell variables apart by their handles, and run no op on them.
+_IDENTIFY_BY_HANDLE = (
+    "shared_vars.",
+    "tensorflow.python.eager.",
+    "tensorflow.python.framework.",
+    "tensorflow.python.ops.custom_gradient",
+    "tensorflow.python.ops.gradients_util",
+)
+
+
+def is_asked_for_identity() -> bool:
+    """In a `handle` property, whether the caller only wants to know which variable this is."""
+    frame: Any = sys._getframe(1)
+    while frame.f_code.co_name == "handle":  # Keras's variables pass the question on.
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").startswith(_IDENTIFY_BY_HANDLE)

@@ -14,11 +14,13 @@ from shared_vars.input import dealing, hooks, same_weights
 from shared_vars.workers.peers import peers_of
 
 
-def distribute_dataset(strategy: Any, stock: Any, dataset: Any, options: Any) -> Any:
+def distribute_dataset(
+    strategy: Any, stock: Any, dataset: Any, options: Any, for_keras: hooks.KerasReading
+) -> Any:
     """`strategy.experimental_distribute_dataset`. `stock(dataset, options)` is TensorFlow's."""
 
     def distribute(ready: Any) -> Any:
-        return _specialized(strategy, stock(ready, options))
+        return _specialized(strategy, stock(ready, options), for_keras)
 
     dataset = _with_plain_none(dataset)
     if not (
@@ -29,13 +31,17 @@ def distribute_dataset(strategy: Any, stock: Any, dataset: Any, options: Any) ->
     return distribute(dataset) if peers is None else dealing.deal(peers, dataset, distribute)
 
 
-def datasets_from_function(strategy: Any, stock: Any, dataset_fn: Any, options: Any) -> Any:
+def datasets_from_function(
+    strategy: Any, stock: Any, dataset_fn: Any, options: Any, for_keras: hooks.KerasReading
+) -> Any:
     """`strategy.distribute_datasets_from_function`, likewise."""
-    return _specialized(strategy, stock(dataset_fn, options))
+    return _specialized(strategy, stock(dataset_fn, options), for_keras)
 
 
-def _specialized(strategy: Any, distributed: Any) -> Any:
-    return same_weights.before_reading(hooks.specialized(distributed), peers_of(strategy))
+def _specialized(strategy: Any, distributed: Any, for_keras: hooks.KerasReading) -> Any:
+    return same_weights.before_reading(
+        hooks.specialized(distributed, for_keras), peers_of(strategy)
+    )
 
 
 def _with_plain_none(dataset: Any) -> Any:

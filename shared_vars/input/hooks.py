@@ -7,23 +7,28 @@ has the first base of the class that it is for, or Python would refuse to change
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Optional
 
 import tensorflow as tf
 
 from shared_vars._tf import autograph, distributed_input, keras_trainer
 from shared_vars._tf.classes import added, mix_in
-from shared_vars.input import empty_shares, first_batch, read_ahead, readers
+from shared_vars.input import empty_shares, read_ahead, readers
 from shared_vars.partition.mesh import Mesh
+from shared_vars.workers.bulletin import bulletin_of
 from shared_vars.workers.peers import peers_of
 
+# Is told who in Keras starts to read a distributed dataset, and may return the iterator to use.
+KerasReading = Callable[[keras_trainer.Caller, Any], Optional[Iterator[Any]]]
 
-def specialized(distributed: Any) -> Any:
+
+def specialized(distributed: Any, for_keras: KerasReading) -> Any:
     """Puts the overrides on a distributed dataset, unless it is for a TF1 graph."""
     pipelines = distributed_input.pipelines(distributed)
     if pipelines and tf.compat.v1.executing_eagerly_outside_functions():
         mix_in(distributed, _Dataset)
+        distributed._for_keras = for_keras
         for at, shares in enumerate(pipelines):
             distributed_input.let_none_be_empty(shares.element_spec)
             if hasattr(distributed, "_cloned_datasets"):  # Only rebatching makes shares of no rows.
@@ -53,10 +58,8 @@ class _Dataset(Iterable[Any]):
         if not tf.executing_eagerly():
             return super().__iter__()
         caller = keras_trainer.caller()
-        if caller is not None:
-            self._strategy.extended.shared_vars_adopt(caller.model)
-        if caller is not None and caller.peeks:
-            return first_batch.peek(self._strategy, caller, self, _Dataset._iterate_on_host)
+        if caller is not None and (peeked := self._for_keras(caller, self)) is not None:
+            return peeked
         return self._iterate(for_keras=caller is not None)
 
     @added
@@ -95,11 +98,14 @@ class _Dataset(Iterable[Any]):
         iterator._cluster = None
         if self._strategy.extended._in_multi_worker_mode():
             mesh = Mesh.of(self._strategy)
-            iterator._cluster = read_ahead.ClusterReader(iterator._reader, mesh, for_keras)
+            iterator._cluster = read_ahead.ClusterReader(
+                iterator._reader, mesh, bulletin_of(self._strategy), for_keras
+            )
         return iterator
 
     @added
-    def _iterate_on_host(self: Any) -> Any:
+    def iterate_on_host(self: Any) -> Any:
+        """An iterator whose shares all stay on the host."""
         return self._iterate(on_host=True)
 
     @added
@@ -138,12 +144,12 @@ class EagerIterator(Iterator[Any]):
         return tf.experimental.Optional.empty(self._element_spec)
 
     @functools.cached_property
-    def shared_vars_argument(self: Any) -> Any:
+    def as_argument(self: Any) -> Any:
         """This iterator's type and tensors, as `step_arguments` needs them on each step."""
         return self._type_spec, tf.nest.flatten(self, expand_composites=True)
 
     @functools.cached_property
-    def shared_vars_has_open_rows(self: Any) -> bool:
+    def has_open_rows(self: Any) -> bool:
         """Whether the dataset's type leaves a share's number of rows unknown."""
         specs = tf.nest.flatten(self.element_spec, expand_composites=True)
         shapes = (x.shape for x in specs if isinstance(x, tf.TensorSpec) and x.shape.rank)

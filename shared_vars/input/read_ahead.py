@@ -7,8 +7,6 @@ started. What it has to say then went with that step's gradients.
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +14,7 @@ import tensorflow as tf
 from shared_vars._tf import distributed_input
 from shared_vars.input.readers import Reader
 from shared_vars.partition import batches
+from shared_vars.workers.bulletin import Bulletin
 
 # A step waits this long for the next batch. It may be slow, or even wait for the step's result.
 _PATIENCE = 0.02
@@ -27,11 +26,13 @@ class ClusterReader:
     Args:
         reader: Reads this worker's shares.
         mesh: The workers.
+        bulletin: What they send with each step.
         reads_ahead: Whether the iterator is only ever read through this object.
     """
 
-    def __init__(self, reader: Reader, mesh: Any, reads_ahead: bool) -> None:
+    def __init__(self, reader: Reader, mesh: Any, bulletin: Bulletin, reads_ahead: bool) -> None:
         self._reader, self._mesh, self.reads_ahead = reader, mesh, reads_ahead
+        self._bulletin = bulletin
         specs = [x for x in tf.nest.flatten(reader.spec) if x.value_type is not type(None)]
         self._has_rows = bool(specs) and all(map(batches.rank_of, specs))
         self._ahead: _Reading | None = None
@@ -45,8 +46,7 @@ class ClusterReader:
             return []
         if self._has_rows:
             self._ahead = _Reading(self, in_thread=True) if self.reads_ahead else None
-            source = _Source(_values_in(batch), lines[:, 1:], self._ahead)
-            source.values[0].shared_vars_source = source
+            self._bulletin.post(_values_in(batch), lines[:, 1:], self._ahead)
         return [batch]
 
     def read(self) -> tuple[Any, list[int]]:
@@ -92,25 +92,6 @@ class _Reading:
             raise self._error
         result, self._result = self._result, None
         return result
-
-
-class _Source:
-    """See `bulletin.Source`."""
-
-    def __init__(self, values: Sequence[Any], share_sizes: Any, following: _Reading | None) -> None:
-        self._values = list(map(weakref.ref, values))  # The first of them holds this object.
-        self.share_sizes, self._following = share_sizes, following
-
-    @property
-    def values(self) -> list[Any]:
-        return [value() for value in self._values]
-
-    def next_line(self) -> Sequence[int] | None:
-        return None if self._following is None else self._following.line()
-
-    def deliver(self, lines: Any) -> None:
-        if self._following is not None:
-            self._following.lines = lines
 
 
 def _values_in(batch: Any) -> list[Any]:

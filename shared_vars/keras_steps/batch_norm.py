@@ -12,9 +12,10 @@ import keras
 import tensorflow as tf
 
 from shared_vars import partition
-from shared_vars._tf import keras_training, one_device
+from shared_vars._tf import keras_training
 from shared_vars._tf.classes import wrap_method
 from shared_vars.settings import settings_of
+from shared_vars.variables import one_device
 
 
 def adopt(builder: Any) -> None:

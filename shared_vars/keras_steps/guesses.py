@@ -8,15 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import source_lines
-from shared_vars._tf import (
-    autograph,
-    distribute,
-    graph_ops,
-    keras_owners,
-    keras_trainer,
-    one_device,
-)
+from shared_vars._tf import autograph, distribute, graph_ops, keras_owners, keras_trainer
+from shared_vars.reports import source_lines
+from shared_vars.variables import one_device
 
 _PASS_ON = ("Cast", "Identity", "Mul", "Neg", "RealDiv")
 

@@ -10,9 +10,8 @@ import tensorflow as tf
 
 from shared_vars._tf import autograph, distribute, functions, keras_steps, keras_trainer
 from shared_vars._tf.classes import mix_in, wrap_method
-from shared_vars.input import first_batch
-from shared_vars.input.hooks import EagerIterator, Present
-from shared_vars.keras_steps import routes, step_arguments
+from shared_vars.input.hooks import EagerIterator
+from shared_vars.keras_steps import fetching, first_batch, routes, step_arguments
 from shared_vars.settings import settings_of
 
 
@@ -24,6 +23,12 @@ def adopt(model: Any, is_compiling: bool = False) -> None:
     for name in ("make_train_function", "make_test_function", "make_predict_function"):
         wrap_method(model, name, _make_function)
     _specialize_functions(model)
+
+
+def start_reading(caller: keras_trainer.Caller, dataset: Any) -> Any:
+    """Keras is starting to read a distributed dataset. Returns the iterator to use, or None."""
+    adopt(caller.model)
+    return first_batch.peek(caller, dataset) if caller.peeks else None
 
 
 def adopt_builder(strategy: Any, builder: Any) -> None:
@@ -98,9 +103,11 @@ class _KerasFunction:
             if not _fetches_outside(self, data):
                 return on_replicas()
             # One device's trace would know no more of the rows than the dataset's type says.
-            is_open = data.shared_vars_has_open_rows
+            is_open = data.has_open_rows
             with routes.open_rows(steps.model) if is_open else contextlib.nullcontext():
-                return _fetch_and_step(steps, data)
+                return fetching.step_on_iterator(
+                    steps.on_batch, data, steps.model.steps_per_execution
+                )
         step = _step_of(self)
         if step is None:
             return on_replicas()
@@ -137,31 +144,10 @@ def _fetches_outside(function: Any, iterator: Any) -> bool:
     return may_differ and routes.is_partitioned(strategy, model, function._step_name)
 
 
-def _fetch_and_step(steps: keras_steps.Steps, iterator: Any) -> Any:
-    logs = steps.on_batch(iterator.get_next()) if steps.model.steps_per_execution == 1 else None
-    for _ in range(0 if logs is not None else steps.model.steps_per_execution):
-        batch = iterator.get_next_as_optional()
-        if not batch.has_value():
-            break
-        logs = steps.on_batch(_without_optionals(batch.get_value()))
-    return tf.experimental.Optional.empty(None) if logs is None else Present(logs)
-
-
 def _predict(step: routes.Step, batches: list[Any], on_replicas: Any) -> Any:
     def join(first: Any) -> Any:
-        others = [step.function(_without_optionals(x)) for x in batches[1:]]
-        return tf.nest.map_structure(_concat, first, *others) if others else first
+        return fetching.joined(
+            [first, *(step.function(fetching.without_optionals(x)) for x in batches[1:])]
+        )
 
-    return step.call(_without_optionals(batches[0]), on_replicas, join)
-
-
-def _without_optionals(data: Any) -> Any:
-    """Keras takes an Optional in a batch for None."""
-    return tf.nest.map_structure(
-        lambda x: None if isinstance(x, tf.experimental.Optional) else x, data
-    )
-
-
-def _concat(*parts: Any) -> Any:
-    is_sparse = isinstance(parts[0], tf.SparseTensor)
-    return tf.sparse.concat(0, list(parts)) if is_sparse else tf.concat(parts, 0)
+    return step.call(fetching.without_optionals(batches[0]), on_replicas, join)

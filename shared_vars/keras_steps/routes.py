@@ -10,10 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import partition, source_lines, tracing_report
-from shared_vars._tf import distribute, func_graphs, keras_compiled, keras_trainer
-from shared_vars.keras_steps import guesses
+from shared_vars import partition
+from shared_vars._tf import distribute, func_graphs, keras_trainer
+from shared_vars.keras_steps import building, guesses
+from shared_vars.reports import source_lines, tracing_report
 from shared_vars.settings import settings_of
+from shared_vars.workers.bulletin import bulletin_of
 
 _ONE_DEVICE, _REPLICAS = "one_device", "replicas"
 _ONE_SHARE = "one_share"  # For one device, but not for the whole batch.
@@ -94,6 +96,7 @@ class Step:
         self.function = partition.Partitioned(
             strategy,
             fn,
+            bulletin_of(strategy).message_for,
             compiled=keras_trainer.wants_xla(model),
             relaxes=True,
             hides_from_tapes=True,
@@ -150,7 +153,7 @@ class Step:
         if not self._is_declared and not self._has_run:
             self._check_data(data)
         if self._name == "train_step":
-            keras_compiled.build_optimizer_ahead(self._model, is_for_replicas=False)
+            building.build_optimizer_ahead(self._model, is_for_replicas=False)
         if tf.executing_eagerly() and (self._model.run_eagerly or self._runs_python):
             return self.function.run_eagerly(data)
         self.function.leaves_rows_open = has_open_rows(self._model)
@@ -260,7 +263,7 @@ def run(strategy: Any, fn: Any, args: Any, kwargs: Any, on_replicas: Callable[[]
 def _on_replicas(strategy: Any, model: Any, name: str, on_replicas: Callable[[], Any]) -> Any:
     """Keras was told that the strategy sees to XLA, so it is for us to say when it does not."""
     if name == "train_step":
-        keras_compiled.build_optimizer_ahead(model, is_for_replicas(strategy, model, name))
+        building.build_optimizer_ahead(model, is_for_replicas(strategy, model, name))
     results = on_replicas()
     if (
         not tf.executing_eagerly()

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import distributed_input, functions, runtime
+from shared_vars.input.hooks import EagerIterator
 
 _MOST_SHAPES = 1024
 # The type of such a tensor depends on more than its dtype and shape.
@@ -49,9 +50,8 @@ def _flatten(argument: Any) -> tuple[Hashable, list[Any]] | None:
 
     It is None for anything but our iterators and plain nests of dense batches.
     """
-    as_argument = getattr(argument, "shared_vars_argument", None)
-    if as_argument is not None:
-        return as_argument
+    if EagerIterator in type(argument).__mro__:
+        return argument.as_argument
     leaves: list[Any] = []
     structure = _structure(argument, leaves)
     types = tuple(map(functions.dtype_and_shape, leaves))

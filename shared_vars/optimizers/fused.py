@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import keras_optimizers
-from shared_vars._tf.keras_variables import VirtualVariable
+from shared_vars.variables.virtual import VirtualVariable
 
 
 class FusedAdam:

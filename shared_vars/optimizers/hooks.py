@@ -10,14 +10,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, distribute, keras_checkpoints, keras_optimizers, one_device
+from shared_vars._tf import autograph, distribute, keras_optimizers
 from shared_vars._tf.classes import wrap_method
 from shared_vars._tf.collective_internals import in_xla
-from shared_vars.optimizers import packing_report, reduction, rules, step
+from shared_vars.optimizers import checkpoints, packing_report, reduction, rules, step
 from shared_vars.optimizers.packer import Packer
-from shared_vars.optimizers.plan import Options
+from shared_vars.optimizers.plan import PackingOptions
 from shared_vars.settings import settings_of
-from shared_vars.variables import sharded
+from shared_vars.variables import one_device, sharded
 
 
 def install(optimizer: Any, off: str | None) -> Packer:
@@ -37,14 +37,14 @@ def install(optimizer: Any, off: str | None) -> Packer:
     return packer
 
 
-def pack(optimizer: Any, options: Options) -> None:
+def pack(optimizer: Any, options: PackingOptions) -> None:
     """See `shared_vars.packed`."""
     packer = install(optimizer, None)
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         pack(optimizer.inner_optimizer, options)
     else:
         packer.configure(optimizer, options)
-        keras_checkpoints.watch_restores(optimizer)
+        checkpoints.watch_restores(optimizer)
 
 
 def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     one_device.note_variables_made()  # A step that has scaled its loss used the first scale.
     _restrict_inner_optimizers(optimizer)
     variables = next(iter((*args, *kwargs.values())), None)
-    restoring = keras_checkpoints.restoring_afterwards(optimizer)
+    restoring = checkpoints.restoring_afterwards(optimizer)
     with (
         keras_optimizers.creating_variables(optimizer),
         restoring,
@@ -64,7 +64,7 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
             packer.build(optimizer, lambda: build(*args, **kwargs), variables)
         else:
             build(*args, **kwargs)
-    keras_checkpoints.check_deferred_restore(optimizer)
+    checkpoints.check_deferred_restore(optimizer)
     return None
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import keras_optimizers, keras_variables
+from shared_vars._tf import keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import layout, rules, storage
-from shared_vars.optimizers.plan import Candidate, Options, Plan, make_plan
+from shared_vars.optimizers.plan import Candidate, PackingOptions, Plan, make_plan
 from shared_vars.optimizers.slot_views import SlotView
+from shared_vars.variables import virtual
 
 
 class Packer:
@@ -31,7 +32,7 @@ class Packer:
     """
 
     def __init__(self, off: str | None = None) -> None:
-        self.options = Options()
+        self.options = PackingOptions()
         self.off = off
         self.no_owners: str | None = None
         self.refusal: str | None = None
@@ -78,14 +79,14 @@ class Packer:
         before = len(keras_optimizers.state(optimizer))
         with contextlib.ExitStack() as stack:
             if owned:
-                stack.enter_context(keras_variables.unmirrored())
+                stack.enter_context(virtual.unmirrored())
             if rules.any_sharded(variables):  # A slot may start as a copy of its whole variable.
                 stack.enter_context(tf.device("CPU:0"))
             build()
         made = keras_optimizers.state(optimizer)[before:] if owned else []
         _outside_traces(lambda: self._place(optimizer, made))
 
-    def configure(self, optimizer: Any, options: Options) -> None:
+    def configure(self, optimizer: Any, options: PackingOptions) -> None:
         """Takes the options of the latest call to `packed`, unless it is too late for them."""
         if self.stores and options == self.options:
             return

@@ -8,12 +8,12 @@ from typing import Any
 
 import keras
 
-from shared_vars import reports
 from shared_vars._tf import keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers.packer import Packer, nbytes
 from shared_vars.optimizers.plan import Unit
 from shared_vars.optimizers.slot_views import SlotView
+from shared_vars.reports import tables
 from shared_vars.variables import sharding
 from shared_vars.variables.sharded import SplitVariable
 
@@ -58,7 +58,7 @@ class DeviceLoad:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class PackingReport(reports.Printable):
+class PackingReport(tables.Printable):
     """Each variable is in a bucket or skipped. One that only some steps can pack is both."""
 
     total: int
@@ -77,7 +77,7 @@ class PackingReport(reports.Printable):
         return {name: owner for name, owner in owned if owner is not None}
 
     def as_dict(self) -> dict[str, Any]:
-        return {**reports.as_json(self), "owners": self.owners}
+        return {**tables.as_json(self), "owners": self.owners}
 
     def __str__(self) -> str:
         if not self.total:
@@ -106,7 +106,7 @@ class PackingReport(reports.Printable):
                 (_short(name), *("-" if x is None else f"{x:,}" for x in dataclasses.astuple(load)))
                 for name, load in self.devices.items()
             ]
-            lines += [reports.table(header, rows), *self.notes]
+            lines += [tables.table(header, rows), *self.notes]
         return "\n".join(lines)
 
 

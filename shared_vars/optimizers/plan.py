@@ -14,7 +14,7 @@ _BUSIEST = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class PackingOptions:
     """The keyword arguments of `packed`. Our strategies pack with the defaults."""
 
     bucket_bytes: int = 128 * 1024
@@ -79,13 +79,14 @@ class Unit:
 Plan = tuple[Unit, ...]
 
 
-def make_plan(candidates: Sequence[Candidate], options: Options, owners: int = 0) -> Plan:
+def make_plan(candidates: Sequence[Candidate], options: PackingOptions, owners: int = 0) -> Plan:
     """Fills buckets in order, and gives each unit to one of `owners` devices, if there are any.
 
     Sharded variables are updated in parts. So are the largest others, until the owners are even.
     Nothing but the arguments goes into it, so all workers arrive at the same plan.
 
-    >>> plan = make_plan([Candidate(size) for size in (10, 900, 10, 500)], Options(100), owners=2)
+    >>> candidates = [Candidate(size) for size in (10, 900, 10, 500)]
+    >>> plan = make_plan(candidates, PackingOptions(100), owners=2)
     >>> [(unit.members, unit.owner) for unit in plan]
     [((0, 2), 1), ((1,), 0), ((3,), 1)]
     """
@@ -105,7 +106,9 @@ def _is_even(plan: Plan, owners: int) -> bool:
     return max(loads) <= _BUSIEST * sum(loads) / owners
 
 
-def _plan(candidates: Sequence[Candidate], options: Options, owners: int, split: set[int]) -> Plan:
+def _plan(
+    candidates: Sequence[Candidate], options: PackingOptions, owners: int, split: set[int]
+) -> Plan:
     limit = min(options.max_variable_bytes, options.bucket_bytes)
     units: list[Unit] = []
     kinds: dict[Hashable, list[int]] = {}

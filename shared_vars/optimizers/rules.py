@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from shared_vars._tf import distribute, keras_optimizers
-from shared_vars.optimizers.plan import Options
+from shared_vars.optimizers.plan import PackingOptions
 from shared_vars.settings import settings_of
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable
@@ -30,7 +30,7 @@ _STRATEGIES = (
 )
 
 
-def optimizer_reason(optimizer: Any, options: Options) -> str | None:
+def optimizer_reason(optimizer: Any, options: PackingOptions) -> str | None:
     """Whether an optimizer's step can be packed, as far as can be told before it is built."""
     if tuple(map(int, re.findall(r"\d+", keras.__version__)[:2])) < OLDEST_KERAS:
         oldest = ".".join(map(str, OLDEST_KERAS))

@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, one_device, replica_threads
-from shared_vars._tf.keras_variables import VirtualVariable
+from shared_vars._tf import distribute, replica_threads
 from shared_vars.optimizers import layout
-from shared_vars.variables import nested_uses
+from shared_vars.variables import nested_uses, one_device
 from shared_vars.variables.replica_writes import ReplicaWrites
+from shared_vars.variables.virtual import VirtualVariable
 
 
 class SlotView(VirtualVariable):

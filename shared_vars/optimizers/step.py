@@ -9,13 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars import partition
-from shared_vars._tf import distribute, keras_optimizers, one_device
+from shared_vars._tf import distribute, keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import equal_copies, joint_updates, reduction, rules
 from shared_vars.optimizers.packer import Packer, viewed_slots
 from shared_vars.optimizers.reduction import Part
 from shared_vars.optimizers.update import Update
-from shared_vars.variables import sharded
+from shared_vars.variables import one_device, sharded
 
 
 def on_every_device(
@@ -89,7 +89,9 @@ class _OwnedStep:
             )
 
         tensors = [x for own in flat for x in own if x is not None]
-        partition.hand_over(partition.Update(owners, run), tensors, [x.handle for x in self.used()])
+        partition.hand_over(
+            partition.HandedOver(owners, run), tensors, [x.handle for x in self.used()]
+        )
 
     def reduce_and_update(self, by_replica: Sequence[Sequence[Any]]) -> None:
         self.update_all(reduction.sum_on_owners(self.strategy, self.parts, by_replica))

@@ -13,11 +13,12 @@ from typing import Any, cast
 
 import tensorflow as tf
 
-from shared_vars._tf import keras_optimizers, keras_variables, keras_weights
+from shared_vars._tf import keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import layout, rules
 from shared_vars.optimizers.plan import Unit
 from shared_vars.optimizers.slot_views import SlotView
+from shared_vars.variables import keras_weights, virtual
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable, host_of
 
@@ -116,10 +117,10 @@ class Store:
         """Fills the copies on the current device, before their update."""
         if self.unit.is_part:
             pieces = self.cut.split(tf.convert_to_tensor(self._values[0]))
-            keras_variables.assign_here(backing(self.target), pieces[self.unit.owner or 0])
+            virtual.assign_here(backing(self.target), pieces[self.unit.owner or 0])
             return
         for vector, parts in self._copied:
-            keras_variables.assign_here(vector, self.layout.join(list(map(backing, parts))))
+            virtual.assign_here(vector, self.layout.join(list(map(backing, parts))))
 
     def unload(self) -> None:
         """Passes a bucket's vectors on to its variables on the current device, after its update."""
@@ -131,7 +132,7 @@ class Store:
         if self.unit.is_bucket:
             self._split_into(value, self._values)
         else:
-            keras_variables.assign_here(self._values[0], value)
+            virtual.assign_here(self._values[0], value)
 
     def resources(self) -> list[tf.Variable]:
         """Every variable that an update of this unit uses. A sharded one stands for its parts."""
@@ -167,22 +168,22 @@ class Store:
 
     def _split_into(self, vector: tf.Tensor, variables: Sequence[Any]) -> None:
         for variable, part in zip(variables, self.layout.split(vector)):
-            keras_variables.assign_here(backing(variable), part)
+            virtual.assign_here(backing(variable), part)
 
     def _move_to_owner(self, slot: Any) -> Any:
         if slot is None or self.unit.owner is None:
             return slot
         if self.is_sharded and slot.shape == self._values[0].shape:
-            return keras_variables.with_value(slot, self._shard(slot, self._values[0].cut))
+            return virtual.with_value(slot, self._shard(slot, self._values[0].cut))
         storage = self._new_variable(backing(slot).name, lambda: backing(slot).read_value())
-        kept = keras_variables.with_value(slot, storage)
+        kept = virtual.with_value(slot, storage)
         self._replace_with_view(slot, storage, None)
         return kept
 
     def _replace_with_view(self, slot: Any, storage: tf.Variable, span: range | None) -> None:
         name, shape = backing(slot).name, tuple(slot.shape)
         view = SlotView(storage, span, shape, name, self.unit.owner, self._strategy)
-        keras_variables.set_value_variable(slot, view)
+        virtual.set_value_variable(slot, view)
 
     def _new_vector(self, name: str, parts: Sequence[Any]) -> tf.Variable:
         return self._new_variable(f"packed_{name.strip('_')}", lambda: self.layout.join(parts))
@@ -191,7 +192,7 @@ class Store:
         name = name.partition(":")[0]
         if self.unit.owner is not None:
             device = self._strategy.extended.worker_devices[self.unit.owner]
-            return keras_variables.plain_variable(initial_value, name, device)
+            return virtual.plain_variable(initial_value, name, device)
         with tf.device(self._values[0].device):
             value = initial_value()
         with self._strategy.scope(), self._strategy.extended.colocate_vars_with(self._values[0]):
@@ -208,4 +209,4 @@ def mirror(optimizer: Any, variables: Sequence[Any]) -> None:
             new = tf.Variable(
                 value, trainable=old.trainable, name=name, aggregation=old.aggregation
             )
-        keras_variables.set_value_variable(variable, new)
+        virtual.set_value_variable(variable, new)

@@ -13,12 +13,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, keras_optimizers, keras_variables
+from shared_vars._tf import autograph, keras_optimizers
 from shared_vars._tf.keras_optimizers import Entry, backing
 from shared_vars.optimizers.fused import FusedAdam
 from shared_vars.optimizers.reduction import Part
 from shared_vars.optimizers.slot_views import EmptyVariable
 from shared_vars.optimizers.storage import Store
+from shared_vars.variables import virtual
 
 
 class Update:
@@ -125,7 +126,7 @@ class Update:
         if not store.unit.is_bucket:
             decays = keras_optimizers.decays(self._optimizer, store.variable)
             return Entry(store.target, store.unit.members[0], store.slots, decays)
-        return Entry(keras_variables.with_value(store.target), None, store.slots, store.decays)
+        return Entry(virtual.with_value(store.target), None, store.slots, store.decays)
 
     def _entry_of_member(self, part: Part) -> Entry:
         """A member of a bucket, with views of the bucket's slots for its own."""
@@ -200,7 +201,7 @@ class Update:
         alone = store.unit.is_bucket and not part.joined
         if alone:
             member = store.member(part.indices[0], store.target)
-            variable = keras_variables.with_identity_of(member, backing(entry.variable))
+            variable = virtual.with_identity_of(member, backing(entry.variable))
         elif part.joined and len(part.indices) < len(store.variables):
             vectors = [variable, *map(backing, keras_optimizers.of_the_rule(store.slots))]
             kept = [(vector, tf.identity(vector)) for vector in vectors]

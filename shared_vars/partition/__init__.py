@@ -6,17 +6,18 @@ that program on a `mesh` of devices.
 """
 
 from shared_vars.partition.batches import UnevenShares
-from shared_vars.partition.function import Partitioned
+from shared_vars.partition.function import Message, Partitioned
 from shared_vars.partition.programs.nodes import CannotPartition
 from shared_vars.partition.rules.reduce import share_mean
 from shared_vars.partition.rules.sharded import parts_of
-from shared_vars.partition.rules.state import Update, hand_over
+from shared_vars.partition.rules.state import HandedOver, hand_over
 
 __all__ = [
     "CannotPartition",
+    "HandedOver",
+    "Message",
     "Partitioned",
     "UnevenShares",
-    "Update",
     "hand_over",
     "parts_of",
     "share_mean",

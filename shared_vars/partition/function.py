@@ -5,21 +5,39 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import zlib
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from shared_vars import tracing_report
-from shared_vars._tf import autograph, distribute, function_calls, functions, one_device
+from shared_vars._tf import autograph, distribute, function_calls, functions
 from shared_vars.partition import batches, dealing, tracing
 from shared_vars.partition.arguments import Arguments
 from shared_vars.partition.batches import Batch, Role
 from shared_vars.partition.mesh import Mesh
-from shared_vars.workers import bulletin
+from shared_vars.reports import tracing_report
+from shared_vars.variables import one_device
 
 _MOST_SHAPES = 1024
+
+
+class Message(Protocol):
+    """Integers that this worker sends to the others with a step's exchange.
+
+    Attributes:
+        share_sizes: A line for each worker, with what it has said of its shares of this batch.
+        length: How many integers there are.
+    """
+
+    share_sizes: Any
+    length: int
+
+    def outgoing(self) -> Sequence[int]:
+        """This worker's integers. It is called just before the step runs."""
+
+    def receive(self, table: Any) -> None:
+        """Takes a line for each worker, with its integers, once the step has run."""
 
 
 class _Trace(NamedTuple):
@@ -33,6 +51,7 @@ class Partitioned:
     Args:
         strategy: The strategy.
         fn: The function.
+        message_for: Gives the message, if any, that goes with a call on these tensors.
         compiled: Whether XLA compiles the replicas' ops.
         relaxes: Whether a second shape gives a trace that serves many, as `reduce_retracing` does.
         hides_from_tapes: Whether a tape around a call ignores it. If not, that is an error.
@@ -51,6 +70,7 @@ class Partitioned:
         self,
         strategy: Any,
         fn: Callable[..., Any],
+        message_for: Callable[[Sequence[Any]], Message | None],
         *,
         compiled: bool = False,
         relaxes: bool = False,
@@ -60,6 +80,7 @@ class Partitioned:
         inspect: Callable[[Any], None] | None = None,
     ) -> None:
         self.strategy, self._fn, self._mesh = strategy, fn, Mesh.of(strategy)
+        self._message_for = message_for
         self._compiled, self._relaxes = compiled, relaxes
         self._hides_from_tapes = hides_from_tapes
         self._name = name or getattr(fn, "__name__", type(fn).__name__)
@@ -84,22 +105,22 @@ class Partitioned:
             return self._build(arguments, batch)[0]
         if tf.config.functions_run_eagerly():
             return self.run_eagerly(*args, **kwargs)
-        source = bulletin.source_of(arguments.tensors)
-        trace, inputs = self._choose(arguments, source)
-        if source is not None:
-            board = bulletin.bulletin_of(self.strategy)
-            note = board.note(trace.digest, source, _line_length(source))
-            inputs.append(tf.constant(note, tf.int64))
+        message = self._message_for(arguments.tensors)
+        trace, inputs = self._choose(arguments, message)
+        if message is not None:
+            inputs.append(tf.constant([trace.digest, *message.outgoing()], tf.int64))
         with one_device.stop_recording() if self._hides_from_tapes else contextlib.nullcontext():
             results, notes = function_calls.call_flat(trace.concrete, inputs)
-        if source is not None:
-            board.read(notes.numpy(), source)
+        if message is not None:
+            table = notes.numpy()
+            _require_same_step(table[:, 0])
+            message.receive(table[:, 1:])
         return results
 
     def concrete_function(self, /, *args: Any, **kwargs: Any) -> Any:
         """The trace that a call with these arguments would run."""
         arguments = Arguments(args, kwargs)
-        return self._choose(arguments, bulletin.source_of(arguments.tensors))[0].concrete
+        return self._choose(arguments, self._message_for(arguments.tensors))[0].concrete
 
     def run_eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the function's Python on the whole batch, on the first device."""
@@ -127,9 +148,9 @@ class Partitioned:
 
     def _share_sizes(self, arguments: Arguments) -> Any:
         """The table that `batches.from_share_sizes` takes."""
-        source = bulletin.source_of(arguments.tensors)
-        if source is not None:
-            return source.share_sizes
+        message = self._message_for(arguments.tensors)
+        if message is not None:
+            return message.share_sizes
         line = batches.share_sizes(arguments.tensors)
         if self._mesh.workers == 1:
             return np.array([[*map(int, line), 0]])
@@ -137,7 +158,7 @@ class Partitioned:
             [*map(int, line), int(batches.fingerprint(arguments.tensors))]
         )
 
-    def _choose(self, arguments: Arguments, source: Any) -> tuple[_Trace, list[Any]]:
+    def _choose(self, arguments: Arguments, message: Any) -> tuple[_Trace, list[Any]]:
         """The trace for these arguments, and its inputs apart from the worker's note."""
         table = (
             None
@@ -145,7 +166,7 @@ class Partitioned:
             else self._share_sizes(arguments)
         )
         summary = None if table is None else (table[:, :-1].tobytes(), len({*table[:, -1]}) == 1)
-        kind = arguments.structure, 0 if source is None else bulletin.HEADER + _line_length(source)
+        kind = arguments.structure, 0 if message is None else 1 + message.length
         key = kind, arguments.types, summary
         if key not in self._chosen:
             table = self._share_sizes(arguments) if table is None else table
@@ -187,7 +208,7 @@ class Partitioned:
         note = tf.TensorSpec([note_length], tf.int64) if note_length else None
         concrete = function_calls.traced_once(step, arguments.specs(batch, mesh), counts, note)
         if mesh.workers > 1:  # Or they would wait for ever, each in an exchange of its own.
-            bulletin.require_same_step(mesh.eager_table(digests[-1:])[:, 0])
+            _require_same_step(mesh.eager_table(digests[-1:])[:, 0])
         return _Trace(concrete, digests[-1])
 
     def _build(
@@ -221,6 +242,10 @@ class Partitioned:
         return one_device.results(graph, built.outputs), built
 
 
-def _line_length(source: bulletin.Source) -> int:
-    """The length of a worker's message on its next batch: a flag, then its shares' sizes."""
-    return 1 + source.share_sizes.shape[1]
+def _require_same_step(digests: Any) -> None:
+    others = np.flatnonzero(digests != digests[0]).tolist()
+    if others:
+        raise RuntimeError(
+            f"Worker {others[0]} is running another step than the chief, or one that exchanges "
+            "other tensors. Every worker must run the same steps of the same model, in one order."
+        )

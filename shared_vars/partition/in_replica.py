@@ -11,15 +11,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, func_graphs, one_device
+from shared_vars._tf import distribute, func_graphs
 from shared_vars.partition import propagation, tracing
 from shared_vars.partition.batches import Batch, Role, with_rows
 from shared_vars.partition.dealing import Dealer
 from shared_vars.partition.mesh import Mesh
 from shared_vars.partition.programs.layouts import WHOLE, CannotConvert, Split
 from shared_vars.partition.programs.lowering import Schedule
-from shared_vars.partition.programs.program import Options, Program
+from shared_vars.partition.programs.program import Program, ProgramOptions
 from shared_vars.partition.programs.values import Need
+from shared_vars.variables import one_device
 
 
 class _ReplicaMesh(Mesh):
@@ -132,7 +133,7 @@ class OverAllRows:
 
     def _schedule(self, counts: Any, split_containers: bool = True) -> tuple[Schedule, Any]:
         mesh, graph = self._mesh, self._graph
-        program = Program(Options(mesh.device_type, mesh.workers, False, split_containers))
+        program = Program(ProgramOptions(mesh.device_type, mesh.workers, False, split_containers))
         batch = Batch((Role.SHARES,) * len(self._specs), self._specs, counts)
         dealer = _ReplicaDealer(program, mesh, batch)
         inputs = dealer.arguments([distribute.per_replica([x]) for x in self._shares])

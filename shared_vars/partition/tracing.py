@@ -11,8 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import source_lines
-from shared_vars._tf import anchors, func_graphs, one_device
+from shared_vars._tf import func_graphs
 from shared_vars.partition import propagation
 from shared_vars.partition.batches import Batch
 from shared_vars.partition.dealing import Dealer
@@ -20,11 +19,13 @@ from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.layouts import WHOLE, CannotConvert
 from shared_vars.partition.programs.lowering import Schedule
 from shared_vars.partition.programs.nodes import CannotPartition
-from shared_vars.partition.programs.program import Exchange, Options, Program
+from shared_vars.partition.programs.program import Exchange, Program, ProgramOptions
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules import RULES, sharded
 from shared_vars.partition.rules.state import Copies
-from shared_vars.tracing_report import TracedExchange
+from shared_vars.reports import source_lines
+from shared_vars.reports.tracing_report import TracedExchange
+from shared_vars.variables import anchors, one_device
 
 _LARGE_GATHER = 1 << 20  # Elements.
 _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -88,7 +89,7 @@ def build(
     `note` is a vector of integers for the other workers, which goes with the first exchange.
     """
     options, captured = (
-        Options(mesh.device_type, mesh.workers, compiled),
+        ProgramOptions(mesh.device_type, mesh.workers, compiled),
         one_device.captures(graph),
     )
     attempt = functools.partial(_schedule, strategy, mesh, graph, batch, arguments, captured, note)
@@ -109,7 +110,7 @@ def _schedule(
     arguments: Sequence[Any],
     captured: Sequence[Any],
     note: Any,
-    options: Options,
+    options: ProgramOptions,
 ) -> tuple[Schedule, list[list[Any]]]:
     program = Program(options)
     dealer = Dealer(program, mesh, batch)

@@ -12,17 +12,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import (
-    autograph,
-    distribute,
-    func_graphs,
-    graph_ops,
-    keras_training,
-    one_device,
-)
+from shared_vars._tf import autograph, distribute, func_graphs, graph_ops, keras_training
 from shared_vars.partition import in_replica
 from shared_vars.replica_steps import refusals, shares
 from shared_vars.replica_steps.shares import Share
+from shared_vars.variables import one_device
 
 SHAPE_ERRORS = (TypeError, ValueError, tf.errors.InvalidArgumentError)
 

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, graph_ops, keras_training, one_device
+from shared_vars._tf import autograph, graph_ops, keras_training
 from shared_vars.keras_steps import guesses, routes
 from shared_vars.replica_steps import (
     batch_norm,
@@ -23,6 +23,7 @@ from shared_vars.replica_steps import (
     shares,
 )
 from shared_vars.replica_steps.shares import Share
+from shared_vars.variables import one_device
 
 
 class Step:

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars import source_lines
 from shared_vars._tf import graph_ops
 from shared_vars.keras_steps import guesses
 from shared_vars.replica_steps import shares
 from shared_vars.replica_steps.shares import Share
+from shared_vars.reports import source_lines
 
 _PARTITION = "write the step for one device and run it with `strategy.partition`"
 

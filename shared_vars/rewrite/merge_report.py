@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from typing import Any, Literal
 
-from shared_vars import reports
+from shared_vars.reports import tables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class DeviceReport:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report(reports.Printable):
+class Report(tables.Printable):
     """The result of `explain` or `merge_graph`. Print it, or look in `devices`."""
 
     entries: tuple[Entry, ...] = ()
@@ -95,7 +95,7 @@ class Report(reports.Printable):
             for name, device in self.devices.items()
             for reason, names in device.skipped.items()
         ]
-        lines = [*self.notes, reports.table(header, rows)]
+        lines = [*self.notes, tables.table(header, rows)]
         return "\n".join([*lines, "Not merged:", *skips] if skips else lines)
 
 

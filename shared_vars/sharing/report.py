@@ -6,13 +6,13 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from shared_vars import reports
+from shared_vars.reports import tables
 from shared_vars.sharing.index import Record
 
 _HEADER = ("variable", "shape", "dtype", "shared with", "matched by", "created at")
 
 
-class SharingReport(str, reports.Printable):
+class SharingReport(str, tables.Printable):
     """A table as a string, which also gives its contents as a dict."""
 
     _variables: list[dict[str, Any]]
@@ -60,4 +60,4 @@ def _text(variables: list[dict[str, Any]]) -> str:
         for variable in variables
     ]
     summary = "{shared} shared, {unclaimed} unclaimed.".format_map(_totals(variables))
-    return f"{reports.table(_HEADER, rows)}\n{summary}"
+    return f"{tables.table(_HEADER, rows)}\n{summary}"

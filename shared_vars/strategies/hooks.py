@@ -7,25 +7,24 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import collectives, input, keras_steps, shared_traces
-from shared_vars._tf import (
-    autograph,
-    distribute,
-    func_graphs,
-    keras_owners,
-    keras_trainer,
-    one_device,
-)
+from shared_vars import collectives, input, keras_steps
+from shared_vars._tf import autograph, distribute, func_graphs, keras_owners, keras_trainer
 from shared_vars._tf.classes import added, mix_in, wrap_method
-from shared_vars._tf.keras_variables import VirtualVariable
-from shared_vars._tf.variable_copies import as_destination, read_on_each_device
 from shared_vars.collectives import nested
 from shared_vars.replica_steps import steps
 from shared_vars.settings import Settings
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies.multi_worker import hooks as workers
 from shared_vars.strategies.traced_runs import TracedRuns
-from shared_vars.variables import mirrored_variables, nested_uses, replica_writes, sharding
+from shared_vars.variables import (
+    mirrored_variables,
+    nested_uses,
+    one_device,
+    replica_writes,
+    sharding,
+)
+from shared_vars.variables.variable_copies import as_destination, read_on_each_device
+from shared_vars.variables.virtual import VirtualVariable
 
 
 def install(extended: Any, settings: Settings) -> None:
@@ -57,9 +56,7 @@ class _AnyStrategy:
         if is_traced and not self._is_compiled_per_replica(fn):
             return self._traced_runs.call(self._call_on_replicas, fn, args, kwargs)
         strategy = self._container_strategy()
-        replicate = functools.partial(
-            shared_traces.run, strategy, self._run_each_replica, original=fn
-        )
+        replicate = lambda *call, keras_step=None: self._run_each_replica(*call)  # noqa: E731
         result = steps.run(strategy, replicate, fn, args, kwargs)
         replica_writes.commit_all(strategy)
         return result
@@ -86,12 +83,16 @@ class _AnyStrategy:
 
     def _experimental_distribute_dataset(self: Any, dataset: Any, options: Any) -> Any:
         stock = super()._experimental_distribute_dataset  # type: ignore[misc]
-        return input.distribute_dataset(self._container_strategy(), stock, dataset, options)
+        return input.distribute_dataset(
+            self._container_strategy(), stock, dataset, options, keras_steps.start_reading
+        )
 
     def _distribute_datasets_from_function(self: Any, dataset_fn: Any, options: Any) -> Any:
         stock = super()._distribute_datasets_from_function  # type: ignore[misc]
         self.shared_vars_has_own_shares = True
-        return input.datasets_from_function(self._container_strategy(), stock, dataset_fn, options)
+        return input.datasets_from_function(
+            self._container_strategy(), stock, dataset_fn, options, keras_steps.start_reading
+        )
 
     def _reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any) -> Any:
         stock = super()._reduce_to  # type: ignore[misc]
@@ -106,11 +107,6 @@ class _AnyStrategy:
     def _use_merge_call(self: Any) -> bool:
         alone = distribute.only_device() is not None
         return not alone and super()._use_merge_call()  # type: ignore[misc]
-
-    @added
-    def shared_vars_adopt(self, model: Any) -> None:
-        """Keras is starting to read one of the strategy's datasets for this model."""
-        keras_steps.adopt(model)
 
     @added
     def _run_each_replica(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -236,8 +232,8 @@ def _adopt_builders(strategy: Any) -> None:
     if not builders:
         return
     from shared_vars import optimizers  # These import Keras, which the program has by now.
+    from shared_vars.keras_steps import cluster_fit
     from shared_vars.replica_steps import hooks as replica_hooks
-    from shared_vars.workers import fit
 
     keras_steps.adopt_builder(strategy, builders[-1])
     optimizers.adopt(builders[-1], strategy)
@@ -246,4 +242,4 @@ def _adopt_builders(strategy: Any) -> None:
     if model is not None:
         keras_steps.adopt(model, is_compiling=True)
         replica_hooks.adopt_model(model)
-        fit.adopt(model)
+        cluster_fit.adopt(model)

@@ -7,13 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import collectives, keras_steps, partition, tracing_report
-from shared_vars._tf import autograph, distribute, keras_trainer, one_device
+from shared_vars import collectives, keras_steps, partition
+from shared_vars._tf import autograph, distribute, keras_trainer
 from shared_vars.functions import function
+from shared_vars.reports import tracing_report
 from shared_vars.rewrite.options import MODES, Mode
 from shared_vars.settings import Settings
 from shared_vars.sharing.report import SharingReport
 from shared_vars.strategies import hooks
+from shared_vars.variables import one_device
+from shared_vars.workers.bulletin import bulletin_of
 
 
 class StrategyMixin:
@@ -33,8 +36,6 @@ class StrategyMixin:
         sync_batch_norm: Whether BatchNormalization takes its moments over the whole batch. If None,
             it does in a partitioned step, and does not in a loop around `run`.
         pack: Whether Keras 3's optimizers pack small variables and keep each slot on one device.
-        trace_once: Whether replicas may share one trace of a step. True is your promise that
-            the step's Python does the same for every replica, and has no effect that counts.
         step_written_for: "one_device" or "replicas", to say how Keras's steps are written. If None,
             it is found out for each step.
         shard: Whether each device keeps only a part of each large weight, and of its slots.
@@ -55,7 +56,6 @@ class StrategyMixin:
         like_one_device: bool = True,
         sync_batch_norm: bool | None = None,
         pack: bool | None = None,
-        trace_once: bool | None = None,
         step_written_for: str | None = None,
         shard: bool = False,
         **kwargs: Any,
@@ -63,7 +63,7 @@ class StrategyMixin:
         if not isinstance(self, tf.distribute.Strategy):
             raise TypeError("StrategyMixin must be combined with a tf.distribute.Strategy class.")
         settings = Settings.of(
-            merge, like_one_device, sync_batch_norm, pack, trace_once, step_written_for, shard
+            merge, like_one_device, sync_batch_norm, pack, step_written_for, shard
         )
         collectives.reserve_group_keys(self)
         super().__init__(*args, **kwargs)
@@ -108,7 +108,7 @@ class StrategyMixin:
         """
         if not callable(fn):
             raise TypeError(f"fn must be callable, not {type(fn).__name__}.")
-        return partition.Partitioned(self, fn, compiled=jit_compile)
+        return partition.Partitioned(self, fn, bulletin_of(self).message_for, compiled=jit_compile)
 
     @property
     def num_replicas_in_sync(self) -> int:

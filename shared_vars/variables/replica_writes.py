@@ -14,7 +14,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, keras_variables
+from shared_vars._tf import distribute
+from shared_vars.variables import virtual
 
 # By strategy, a weak reference to each `ReplicaWrites`, in the order in which they were made.
 _BY_STRATEGY: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
@@ -30,7 +31,7 @@ class ReplicaWrites:
     """
 
     def __init__(
-        self, view: keras_variables.VirtualVariable, owner: int, store: Callable[[tf.Tensor], None]
+        self, view: virtual.VirtualVariable, owner: int, store: Callable[[tf.Tensor], None]
     ) -> None:
         self._name, self._shape, self._owner, self._store = view.name, view.shape, owner, store
 
@@ -38,7 +39,7 @@ class ReplicaWrites:
             zeros = functools.partial(tf.zeros, [0] * len(shape), dtype)
             devices = view.strategy.extended.worker_devices
             with tf.init_scope():
-                return [keras_variables.plain_variable(zeros, "written", x, shape) for x in devices]
+                return [virtual.plain_variable(zeros, "written", x, shape) for x in devices]
 
         self._copies = on_each_device([None], view.dtype)
         self._pending = on_each_device([], tf.int64)  # 1 while the copy holds an unstored write.

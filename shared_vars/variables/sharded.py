@@ -8,11 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import anchors, distribute, func_graphs, keras_variables
+from shared_vars._tf import distribute, func_graphs, runtime
+from shared_vars.variables import anchors, virtual
 from shared_vars.variables.cuts import Cut
 
 
-class SplitVariable(keras_variables.VirtualVariable):
+class SplitVariable(virtual.VirtualVariable):
     """A read joins the parts, a lookup asks each for its rows, and a write cuts the value up.
 
     Its `handle` is an anchor: it has no value, and gives tapes one source to watch. A trace for one
@@ -51,7 +52,7 @@ class SplitVariable(keras_variables.VirtualVariable):
     def handle(self) -> Any:
         if distribute.is_exporting():
             return self.exported().handle
-        if not anchors.is_asked_for_identity():
+        if not runtime.is_asked_for_identity():
             raise AttributeError(
                 f"'{self.name}' is sharded, so it has no handle for raw ops such as those of TF1's "
                 "and tf_keras's legacy optimizers. Use its methods, or another optimizer."
@@ -110,7 +111,7 @@ class SplitVariable(keras_variables.VirtualVariable):
     def write_parts(self, values: Sequence[tf.Tensor]) -> None:
         for part, value in zip(self.parts, values):
             with tf.device(part.device):
-                keras_variables.assign_here(part, value)
+                virtual.assign_here(part, value)
 
     def look_up(self, ids: tf.Tensor) -> tf.Tensor:
         """These rows, on the current device. Each crosses once, however often it is asked for."""
@@ -133,7 +134,7 @@ class SplitVariable(keras_variables.VirtualVariable):
         return handle is self._anchor
 
     def _new_part(self, value: tf.Tensor, name: str, device: str) -> tf.Variable:
-        part = keras_variables.plain_variable(lambda: value, name, device)
+        part = virtual.plain_variable(lambda: value, name, device)
         anchors.link(part.handle, self)
         return part
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, keras_weights, one_device
+from shared_vars._tf import distribute
+from shared_vars.variables import keras_weights, one_device
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable, host_of
 

@@ -1,7 +1,7 @@
 """What the workers tell each other with the gradients of a step, so that it costs no exchange.
 
-Each worker's note says which step it is running, which flags it has raised, and what its next batch
-is like. The notes of all workers come back from the step as a table, with a line for each.
+Each worker's message says which flags it has raised, and what its next batch is like. The messages
+of all workers come back from the step as a table, with a line for each.
 """
 
 from __future__ import annotations
@@ -9,35 +9,31 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
+from shared_vars._tf.distributed_input import PerReplica
 
-HEADER = 3  # A note has so many numbers before those that describe the next batch.
 _steps = itertools.count(1)
+_bulletins: weakref.WeakKeyDictionary[Any, Bulletin] = weakref.WeakKeyDictionary()
 
 
-class Source(Protocol):
-    """Where a batch came from. It hangs on each of the batch's values as `shared_vars_source`.
+class NextBatch(Protocol):
+    """A batch that is being read while the step before it runs.
 
     Attributes:
-        values: The batch's distributed values, in order.
-        share_sizes: What each worker has said of its part of this batch.
+        lines: Is given all workers' `line`, if each had one.
     """
 
-    values: Sequence[Any]
-    share_sizes: Any
+    lines: Any
 
-    def next_line(self) -> Sequence[int] | None:
+    def line(self) -> Sequence[int] | None:
         """Whether this worker has another batch, and its shares' sizes. None if not known yet."""
-
-    def deliver(self, lines: Any) -> None:
-        """Takes all workers' `next_line`."""
 
 
 class Bulletin:
-    """One strategy's notes.
+    """One strategy's messages.
 
     Attributes:
         flags: The bits that this worker has raised. They go with every step.
@@ -47,23 +43,23 @@ class Bulletin:
     def __init__(self) -> None:
         self.flags = self.step = 0
         self._heard: int | None = None
+        self._messages: weakref.WeakKeyDictionary[Any, StepMessage] = weakref.WeakKeyDictionary()
 
-    def note(self, step: int, source: Source | None, length: int) -> list[int]:
-        """This worker's note, with `length` numbers on the next batch. `step` is a digest."""
-        line = None if source is None else source.next_line()
-        return [step, self.flags, line is not None, *([0] * length if line is None else line)]
+    def post(self, values: Sequence[Any], share_sizes: Any, following: NextBatch | None) -> None:
+        """Prepares the message for a step on the batch that has these distributed values."""
+        self._messages[values[0]] = StepMessage(self, values, share_sizes, following)
 
-    def read(self, table: Any, source: Source | None) -> None:
-        """Takes in all workers' notes.
+    def message_for(self, values: Sequence[Any]) -> StepMessage | None:
+        """The message for a step on these values, if they are exactly one batch of an iterator."""
+        if not values or not isinstance(values[0], PerReplica):
+            return None
+        message = self._messages.get(values[0])
+        return message if message is not None and message.is_for(values) else None
 
-        Raises:
-            RuntimeError: They were not running the same step.
-        """
-        require_same_step(table[:, 0])
+    def hear(self, flags: Sequence[int]) -> None:
+        """Takes the flags that came with a step."""
         self.step = next(_steps)
-        self._heard = functools.reduce(operator.or_, table[:, 1].tolist(), self._heard or 0)
-        if source is not None and table[:, 2].all():
-            source.deliver(table[:, HEADER:])
+        self._heard = functools.reduce(operator.or_, flags, self._heard or 0)
 
     def clear(self) -> None:
         self.flags, self._heard = 0, None
@@ -74,22 +70,29 @@ class Bulletin:
         return heard
 
 
+class StepMessage:
+    """A `partition.Message`: this worker's flags, and its line on the next batch if it has one."""
+
+    def __init__(
+        self, board: Bulletin, values: Sequence[Any], share_sizes: Any, following: NextBatch | None
+    ) -> None:
+        self._board, self._following = board, following
+        self._values = list(map(weakref.ref, values))
+        self.share_sizes = share_sizes
+        self.length = 3 + share_sizes.shape[1]
+
+    def is_for(self, values: Sequence[Any]) -> bool:
+        return [id(x()) for x in self._values] == list(map(id, values))
+
+    def outgoing(self) -> Sequence[int]:
+        line = None if self._following is None else self._following.line()
+        return [self._board.flags, line is not None, *(line or [0] * (self.length - 2))]
+
+    def receive(self, table: Any) -> None:
+        self._board.hear(table[:, 0].tolist())
+        if self._following is not None and table[:, 1].all():
+            self._following.lines = table[:, 2:]
+
+
 def bulletin_of(strategy: Any) -> Bulletin:
-    return vars(strategy.extended).setdefault("shared_vars_bulletin", Bulletin())
-
-
-def source_of(values: Sequence[Any]) -> Source | None:
-    """The source of a call's distributed values, if they are exactly one batch of an iterator."""
-    source = getattr(values[0], "shared_vars_source", None) if values else None
-    if source is None or len(source.values) != len(values):
-        return None
-    return source if all(map(operator.is_, source.values, values)) else None
-
-
-def require_same_step(digests: Any) -> None:
-    others = np.flatnonzero(digests != digests[0]).tolist()
-    if others:
-        raise RuntimeError(
-            f"Worker {others[0]} is running another step than the chief, or one that exchanges "
-            "other tensors. Every worker must run the same steps of the same model, in one order."
-        )
+    return _bulletins.setdefault(strategy, Bulletin())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import variable_copies
+from shared_vars.variables import variable_copies
 from shared_vars.workers.peers import BATCH_BYTES, Peers
 
 _DOING = "taking the chief's state"

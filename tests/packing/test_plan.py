@@ -4,7 +4,7 @@ import hypothesis
 import hypothesis.strategies as st
 import pytest
 
-from shared_vars.optimizers.plan import Candidate, Options, make_plan
+from shared_vars.optimizers.plan import Candidate, PackingOptions, make_plan
 
 pytestmark = pytest.mark.quick
 CANDIDATES = st.lists(
@@ -15,7 +15,7 @@ CANDIDATES = st.lists(
 
 @hypothesis.given(CANDIDATES, st.integers(1, 5))
 def test_a_plan_covers_each_variable_once_within_its_limits(candidates, owners):
-    plan = make_plan(candidates, Options(100, 60), owners)
+    plan = make_plan(candidates, PackingOptions(100, 60), owners)
     assert sorted(index for unit in plan for index in unit.members) == list(range(len(candidates)))
     for unit in plan:
         members = [candidates[index] for index in unit.members]
@@ -32,7 +32,7 @@ def test_a_plan_covers_each_variable_once_within_its_limits(candidates, owners):
 
 
 def test_an_embedding_that_is_half_the_model_has_a_device_to_itself():
-    plan = make_plan([*[Candidate(10**6)] * 12, Candidate(12 * 10**6)], Options(), owners=4)
+    plan = make_plan([*[Candidate(10**6)] * 12, Candidate(12 * 10**6)], PackingOptions(), owners=4)
     assert [sum(unit.owner == owner for unit in plan) for owner in range(4)] == [1, 4, 4, 4]
     assert plan[-1].owner == 0
 
@@ -40,7 +40,9 @@ def test_an_embedding_that_is_half_the_model_has_a_device_to_itself():
 def test_variables_are_split_only_until_the_owners_are_even():
     def split(*sizes):
         candidates = [Candidate(size << 20, part_bytes=(size << 18,) * 4) for size in sizes]
-        return {unit.members[0] for unit in make_plan(candidates, Options(), 4) if unit.is_part}
+        return {
+            unit.members[0] for unit in make_plan(candidates, PackingOptions(), 4) if unit.is_part
+        }
 
     assert split(4, 4, 4, 4) == set()
     assert split(4, 40, 4, 4, 4) == {1}

@@ -13,8 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars import optimized_once
 from shared_vars._tf import func_graphs, graph_pieces
+from shared_vars.partition.programs import xla
 from shared_vars.partition.programs.program import Exchange, Joint, Phase, Program
 
 
@@ -46,7 +46,6 @@ class Schedule:
         pairs = [(outer, inner) for outer, inner in program.graph.captures if inner.op in used]
         self.captured = [outer for outer, _ in pairs]
         self._given = [*program.inputs, *(inner for _, inner in pairs)]
-        self._op_count = len(live)
         self.compiled = False
 
     @property
@@ -106,9 +105,7 @@ class Schedule:
         callers = devices if time % len(Phase) == Phase.EVERY else devices[:1]
         pieces = [piece] * len(callers)
         if self.program.options.compiled and _suits_xla(body, inputs, outputs, self.program):
-            pieces, self.compiled = [optimized_once.compiled(piece)] * len(callers), True
-        elif len(callers) > 1 and len(body) * 4 > self._op_count and outputs:
-            pieces = optimized_once.for_each(callers, piece, body)
+            pieces, self.compiled = [xla.compiled(piece)] * len(callers), True
         calls = []
         for at, device in enumerate(callers):
             with contextlib.nullcontext() if device is None else tf.device(device):
@@ -180,4 +177,4 @@ def _suits_xla(body: list[Any], inputs: list[Any], outputs: list[Any], program: 
     """XLA takes no strings, no lists from outside, and only the variables of its own device."""
     if any(x.dtype == tf.variant for x in (*inputs, *outputs)):
         return False
-    return program.uses_unmirrored.isdisjoint(body) and optimized_once.suit_xla(body)
+    return program.uses_unmirrored.isdisjoint(body) and xla.suit_xla(body)

@@ -68,7 +68,7 @@ class Exchange:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ProgramOptions:
     """How a graph is partitioned.
 
     Attributes:
@@ -102,7 +102,7 @@ class Program:
 
     share: Share
 
-    def __init__(self, options: Options, parent: Program | None = None) -> None:
+    def __init__(self, options: ProgramOptions, parent: Program | None = None) -> None:
         self.options = options
         if parent is not None:
             self.share = parent.share

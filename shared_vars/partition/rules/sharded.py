@@ -12,12 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import anchors, func_graphs
+from shared_vars._tf import func_graphs
 from shared_vars.partition.programs.facts import Facts
 from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Layout, Split
 from shared_vars.partition.programs.nodes import CannotPartition, Node
 from shared_vars.partition.programs.program import Joint, Program
 from shared_vars.partition.programs.values import Need, Value
+from shared_vars.variables import anchors
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable
 

@@ -39,7 +39,7 @@ class Copies(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Update:
+class HandedOver:
     """Work on all devices' variables that the graph leaves to its caller, as an optimizer's step.
 
     Attributes:
@@ -51,7 +51,7 @@ class Update:
     run: Callable[[list[Any]], None]
 
 
-def hand_over(update: Update, tensors: Sequence[Any], handles: Sequence[Any]) -> None:
+def hand_over(update: HandedOver, tensors: Sequence[Any], handles: Sequence[Any]) -> None:
     """Leaves an op in the graph that stands for `update`. It fails if it is ever run.
 
     `handles` are those of the variables that the update reads or writes.

@@ -12,8 +12,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from shared_vars._tf import keras_compiled, keras_fit
-from shared_vars.workers.fit.bookmark import Bookmark
+from shared_vars._tf import keras_fit
+from shared_vars.keras_steps import building
+from shared_vars.keras_steps.cluster_fit.bookmark import Bookmark
 
 
 class Resuming(keras.callbacks.Callback):
@@ -57,7 +58,7 @@ class Resuming(keras.callbacks.Callback):
         mark, self._bookmark = self._bookmark, None
         if mark:
             self._steps, self._logs = mark.steps, mark.logs
-            keras_compiled.build(self.model, mark.built_for)
+            building.build(self.model, mark.built_for)
             for kind, variables in self._unsaved().items():
                 _restore(kind, variables, mark.values[kind])
 
@@ -80,7 +81,7 @@ class Resuming(keras.callbacks.Callback):
                 kind: [np.asarray(variable.numpy()).tolist() for variable in variables]
                 for kind, variables in self._unsaved().items()
             },
-            built_for=keras_compiled.built_for(self.model),
+            built_for=building.built_for(self.model),
         )
         for backup in self._backups:
             keras_fit.back_up(backup, self._epoch)

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """Sees to it that a `tf.train.Checkpoint` restores an optimizer's slots with its step count.
 
 TensorFlow stamps each object that a restore matches with that restore's number, and does all the

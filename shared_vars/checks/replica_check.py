@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shared_vars import reports
-from shared_vars._tf import variable_copies
+from shared_vars.reports import tables
+from shared_vars.variables import variable_copies
 from shared_vars.workers.peers import Peers, peers_of
 
 _LOCAL = (tf.VariableSynchronization.ON_READ, tf.VariableSynchronization.NONE)
@@ -42,7 +42,7 @@ class Finding:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class ReplicaReport(reports.Printable):
+class ReplicaReport(tables.Printable):
     """What `check_replicas` found. It is true if nothing is wrong, and prints as a table.
 
     Attributes:
@@ -60,7 +60,7 @@ class ReplicaReport(reports.Printable):
 
     def as_dict(self) -> dict[str, Any]:
         """The attributes, ready for JSON. An infinite difference is None."""
-        result = reports.as_json(self)
+        result = tables.as_json(self)
         for finding in result["findings"]:
             gaps = finding["differences"]
             gaps.update({device: None for device, gap in gaps.items() if gap == np.inf})
@@ -78,7 +78,7 @@ class ReplicaReport(reports.Printable):
             for device, count in finding.not_finite.items():
                 rows.append((finding.name, device, f"not finite in {count} of its values"))
         summary = f"{len(self.findings)} of {self.checked} variables are at fault.{skipped}"
-        return f"{summary}\n{reports.table(('variable', 'device', 'problem'), rows)}"
+        return f"{summary}\n{tables.table(('variable', 'device', 'problem'), rows)}"
 
 
 def check_replicas(

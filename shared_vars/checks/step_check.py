@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shared_vars import keras_steps, partition, reports
-from shared_vars._tf import captured_state
+from shared_vars import keras_steps, partition
+from shared_vars.checks import captured_state
+from shared_vars.reports import tables
 from shared_vars.settings import settings_of
 
 
@@ -33,7 +34,7 @@ class Difference:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class StepReport(reports.Printable):
+class StepReport(tables.Printable):
     """What `check_step` found. It is true if the two runs agree.
 
     Attributes:
@@ -48,7 +49,7 @@ class StepReport(reports.Printable):
         return not self.differences
 
     def as_dict(self) -> dict[str, Any]:
-        return reports.as_json(self)
+        return tables.as_json(self)
 
     def __str__(self) -> str:
         if not self.differences:
@@ -57,7 +58,7 @@ class StepReport(reports.Printable):
             )
         rows = [(x.name, _number(x.error), _number(x.scale)) for x in self.differences]
         heading = f"{len(rows)} of {self.compared} results and variables differ from one device's:"
-        return f"{heading}\n{reports.table(('name', 'difference', 'against'), rows)}"
+        return f"{heading}\n{tables.table(('name', 'difference', 'against'), rows)}"
 
 
 def check_step(step: Any, /, *args: Any, tolerance: float = 1e-3, **kwargs: Any) -> StepReport:

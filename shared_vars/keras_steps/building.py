@@ -12,8 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import keras_owners, one_device
+from shared_vars._tf import keras_owners, keras_trainer
 from shared_vars._tf.classes import unwrap_method, wrap_method
+from shared_vars.variables import one_device
 
 _PARTS = ("_compile_loss", "_compile_metrics")
 _USERS_OF_PARTS = ("train_step", "test_step", "compute_loss", "compute_metrics")
@@ -60,7 +61,6 @@ def built_for(model: Any) -> dict[str, Any]:
 def build(model: Any, recorded: dict[str, Any]) -> None:
     """Makes the parts' variables without a step. `recorded` is a result of `built_for`."""
     import keras
-    from keras.src import backend
 
     for name, part in _parts(model).items():
         if name in recorded and not part.built:
@@ -68,7 +68,7 @@ def build(model: Any, recorded: dict[str, Any]) -> None:
             call = part.update_state if isinstance(part, keras.Metric) else part.build
             with model.distribute_strategy.scope():
                 arguments = keras.saving.deserialize_keras_object(recorded[name])
-                backend.compute_output_spec(call, *arguments)
+                keras_trainer.trace_only(call, *arguments)
 
 
 def _parts(model: Any) -> dict[str, Any]:

@@ -1,28 +1,23 @@
+# ruff: noqa: SLF001
 """Handles without a value, by which tapes and graphs know a variable that lies in parts."""
 
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context, record
-from tensorflow.python.framework import auto_control_deps_utils
-from tensorflow.python.ops import control_flow_v2_func_graphs, resource_variable_ops
 
-from shared_vars._tf import one_device
-from shared_vars._tf.protos import AttrValue
-
-# These modules tell variables apart by their handles, and run no op on them.
-_IDENTIFY_BY_HANDLE = (
-    "shared_vars.",
-    "tensorflow.python.eager.",
-    "tensorflow.python.framework.",
-    "tensorflow.python.ops.custom_gradient",
-    "tensorflow.python.ops.gradients_util",
+from shared_vars._tf.internals import (
+    auto_control_deps_utils,
+    context,
+    control_flow_v2_func_graphs,
+    record,
+    resource_variable_ops,
 )
+from shared_vars._tf.protos import AttrValue
+from shared_vars.variables import one_device
 
 
 def new_anchor(variable: Any, host: str) -> Any:
@@ -56,14 +51,6 @@ def is_left_to_partitioner(strategy: Any) -> bool:
         graph = graph.outer_graph
     outer = getattr(graph, "outer_graph", None)
     return outer is not None and one_device.current() not in outer._distribution_strategy_stack
-
-
-def is_asked_for_identity() -> bool:
-    """In a `handle` property, whether the caller only wants to know which variable this is."""
-    frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "handle":  # Keras's variables pass the question on.
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith(_IDENTIFY_BY_HANDLE)
 
 
 def variable_of(handle: Any) -> Any:

@@ -7,7 +7,7 @@ import dataclasses
 import weakref
 from typing import Any
 
-from shared_vars.reports import Printable, table
+from shared_vars.reports.tables import Printable, table
 
 _RUNS_KEPT = 32
 _history: weakref.WeakKeyDictionary[Any, collections.deque[TracedRun]] = weakref.WeakKeyDictionary()

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """Finds the copies behind the many kinds of variable."""
 
 from __future__ import annotations
@@ -7,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import distribute
-from shared_vars._tf.keras_variables import VirtualVariable
+from shared_vars.variables.virtual import VirtualVariable
 
 
 def strategy_of(variable: Any) -> Any:

@@ -14,12 +14,12 @@ import keras
 
 from shared_vars._tf import keras_fit
 from shared_vars._tf.classes import wrap_method
+from shared_vars.keras_steps.cluster_fit import writers
+from shared_vars.keras_steps.cluster_fit.bookmark import Bookmark
+from shared_vars.keras_steps.cluster_fit.resuming import Resuming
+from shared_vars.keras_steps.cluster_fit.stopping import Stopping
 from shared_vars.workers import state
 from shared_vars.workers.bulletin import bulletin_of
-from shared_vars.workers.fit import writers
-from shared_vars.workers.fit.bookmark import Bookmark
-from shared_vars.workers.fit.resuming import Resuming
-from shared_vars.workers.fit.stopping import Stopping
 from shared_vars.workers.peers import Peers, peers_of
 
 

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """What TensorFlow and Keras privately ask of a variable, for variables that are views."""
 
 from __future__ import annotations
@@ -8,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.ops import resource_variable_ops
+
+from shared_vars._tf.internals import context, resource_variable_ops
 
 _VALUE_KEY = "VARIABLE_VALUE"
 

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """Keeps a Keras 3 variable from putting the whole of its sharded value on one device."""
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from types import FrameType
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.util import dispatch
 
-from shared_vars._tf import anchors
 from shared_vars._tf.classes import added, mix_in
+from shared_vars._tf.internals import dispatch
+from shared_vars.variables import anchors
 
 
 def being_made() -> Any:

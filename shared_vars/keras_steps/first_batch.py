@@ -10,29 +10,29 @@ shape. It needs nothing but shapes and dtypes, so it is given the first replica'
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, keras_compiled, keras_trainer
+from shared_vars._tf import distribute, keras_trainer
 from shared_vars._tf.classes import wrap_method
+from shared_vars.keras_steps import building
 from shared_vars.settings import settings_of
 
 
-def peek(
-    strategy: Any, caller: keras_trainer.Caller, dataset: Any, iterate: Callable[[Any], Any]
-) -> Iterator[Any]:
-    """What Keras iterates over in place of `iterate(dataset)`: one plain batch, or None."""
+def peek(caller: keras_trainer.Caller, dataset: Any) -> Iterator[Any]:
+    """What Keras iterates over in place of a distributed dataset: one plain batch, or None."""
     if not _builds_early(caller.model):
         return iter([None])
     read_ahead = keras_trainer.batches_read_ahead(caller.data_adapter)
     needed = keras_trainer.needs_batch(caller.model)
     if read_ahead is None:
-        batches = iterate(dataset)  # Even if unread, it moves a seeded shuffle on, as Keras's does.
+        batches = dataset.iterate_on_host()  # Like Keras's, it moves a seeded shuffle on.
     elif needed:
         # A generator cannot start again, so all that an iterator prefetched from it would be lost.
-        batches = iterate(strategy.experimental_distribute_dataset(read_ahead))
+        strategy = caller.model.distribute_strategy
+        batches = strategy.experimental_distribute_dataset(read_ahead).iterate_on_host()
     if not needed:
         return iter([None])
     return iter([tf.nest.map_structure(_stand_in, distribute.select(0, next(batches)))])
@@ -52,7 +52,7 @@ def _builds_early(model: Any) -> bool:
 
 def _symbolic_build(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> None:
     if not _builds_early(model):
-        keras_compiled.leave_to_first_step(model)
+        building.leave_to_first_step(model)
     elif any(map(_is_composite, tf.nest.flatten(data_batch))):
         keras_trainer.build_from(model, lambda: tf.nest.map_structure(_symbolic, data_batch))
     else:

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """Runs or traces code as it would run with no strategy, though its variables are mirrored."""
 
 from __future__ import annotations
@@ -9,13 +10,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
-from tensorflow.python.eager import lift_to_graph, record
-from tensorflow.python.eager.polymorphic_function import function_context
-from tensorflow.python.framework import func_graph
-from tensorflow.python.ops import resource_variable_ops
 
 from shared_vars._tf.classes import wrap_method
+from shared_vars._tf.internals import (
+    distribute_lib,
+    func_graph,
+    function_context,
+    lift_to_graph,
+    record,
+    resource_variable_ops,
+)
 
 # Frames of these modules only pass a call on.
 _PLUMBING = (

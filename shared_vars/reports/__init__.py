@@ -1,0 +1,1 @@
+"""What the reports have in common, and the report on traces."""
