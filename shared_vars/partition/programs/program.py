@@ -11,7 +11,7 @@ import contextlib
 import dataclasses
 import enum
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -28,6 +28,21 @@ class Phase(enum.IntEnum):
     JOINT = 3  # Updates, and conds and loops with more than the first phase in them.
 
 
+class Traffic(NamedTuple):
+    """A tensor that a joint step moves between the devices of one worker.
+
+    Attributes:
+        kind: What the report calls it, such as "weight gather".
+        cause: The op of the one-device graph that needs it.
+        shape: That of the whole tensor.
+    """
+
+    kind: str
+    cause: Any
+    dtype: tf.DType
+    shape: tf.TensorShape
+
+
 @dataclasses.dataclass(eq=False)
 class Joint:
     """A step that involves all replicas.
@@ -37,12 +52,14 @@ class Joint:
         run: Takes a `Mesh` and each input's tensors by device, and returns the outputs likewise.
         schedules: The branches or the body that it runs.
         outputs: The placeholders that stand for its results.
+        traffic: What it moves, for the report.
     """
 
     inputs: Sequence[Any]
     run: Callable[[Any, list[list[Any]]], Sequence[Sequence[Any]]]
     schedules: Sequence[Any] = ()
     outputs: Sequence[Any] = ()
+    traffic: Sequence[Traffic] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,6 +115,7 @@ class Program:
         unordered_by_resources: Those with an effect outside resources.
         uses_unmirrored: Those that use a resource of which there is only one.
         on_rows: The ops that work on what comes of the batch. They run as early as they can.
+        gather_queue: Orders the gathers of sharded weights, if there are any.
     """
 
     share: Share
@@ -117,6 +135,7 @@ class Program:
         self.unordered_by_resources: set[Any] = set()
         self.uses_unmirrored: set[Any] = set()
         self.on_rows: set[Any] = set()
+        self.gather_queue: Any = None
         self._makers: dict[Any, Joint | Exchange] = {}
         self._once: set[Any] = set()
         self._times: dict[Any, int] = {}
