@@ -13,13 +13,13 @@ from shared_vars._tf.classes import added, mix_in, require
 def call_before_use(variable: Any, action: Callable[[], None]) -> None:
     """Every use of this plain `tf.Variable` first calls `action`, until `release`."""
     require(variable, "_handle")
-    vars(variable)["shared_vars_held"] = type(variable), action
+    vars(variable)["_held"] = type(variable), action
     mix_in(variable, _Held)
 
 
 def release(variable: Any) -> None:
     """Leaves the variable just as it was."""
-    variable.__class__, _ = vars(variable).pop("shared_vars_held")
+    variable.__class__, _ = vars(variable).pop("_held")
 
 
 class _Held(tf.Variable):
@@ -32,6 +32,6 @@ class _Held(tf.Variable):
     @property
     @added
     def _handle(self) -> Any:
-        _, action = vars(self)["shared_vars_held"]
+        _, action = vars(self)["_held"]
         action()
         return vars(self)["_handle"]

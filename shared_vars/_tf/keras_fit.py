@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 import traceback
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.ops.lookup_ops import LookupInterface
 
 from shared_vars._tf.classes import require, wrap_method
 
@@ -38,13 +40,6 @@ class Loop(NamedTuple):
     model: Any
     epochs: Any
 
-    def is_new(self) -> bool:
-        """True the first time that it is asked of this call."""
-        if self.epochs is None or hasattr(self.epochs, "shared_vars_seen"):
-            return False
-        self.epochs.shared_vars_seen = True
-        return True
-
 
 def running_loops() -> list[Loop]:
     """Those that this thread is in, from the innermost outwards."""
@@ -67,6 +62,22 @@ def optimizer_variables(model: Any) -> list[Any]:
     """Of tf_keras's legacy optimizers, `variables` is a method."""
     variables = getattr(model.optimizer, "variables", ())
     return list(variables() if callable(variables) else variables)
+
+
+def inner_lookup(layer: Any) -> Any:
+    """The layer in which a `TextVectorization` keeps its vocabulary. None for other layers."""
+    return vars(layer).get("_lookup_layer")
+
+
+def tables_in(value: Any) -> list[Any]:
+    """The lookup tables that an attribute's value is, or holds in a flat list or dict."""
+    items = value.values() if isinstance(value, dict) else value
+    if not isinstance(value, (dict, list, tuple)):
+        items = [value]
+    # Stopping at the first other item spares a walk over a list of a million words.
+    found = itertools.takewhile(lambda item: isinstance(item, LookupInterface), items)
+    tables = (x._table if isinstance(x, tf.lookup.StaticVocabularyTable) else x for x in found)
+    return [table for table in tables if hasattr(table, "export")]
 
 
 def restored_epoch(model: Any) -> int | None:
@@ -94,23 +105,6 @@ def back_up(backup: Any, epoch: int) -> None:
     """Has a `BackupAndRestore` save now, for a restart in `epoch`."""
     backup._current_epoch = epoch
     backup._save_model()
-
-
-def _hand_over_epochs(model: Any, stock: Any, iterator: Any = None, data_batch: Any = None) -> Any:
-    """Wraps `_maybe_symbolic_build`, the only method to which `fit` shows its epochs' iterator."""
-    result = stock(iterator=iterator, data_batch=data_batch)
-    receive = vars(model).pop("shared_vars_receive_epochs", None)
-    if receive is not None:
-        receive(iterator)
-    return result
-
-
-def on_next_epochs(model: Any, receive: Callable[[Any], None] | None) -> None:
-    """Has the next `fit` call `receive` with its epochs' iterator. None takes that back."""
-    wrap_method(model, "_maybe_symbolic_build", _hand_over_epochs)
-    vars(model).pop("shared_vars_receive_epochs", None)
-    if receive is not None:
-        vars(model)["shared_vars_receive_epochs"] = receive
 
 
 def fast_forward(epochs: Any, whole_epochs: int, steps: int) -> None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import json
+import functools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import tensorflow as tf
 
 from shared_vars.reports import tables
 from shared_vars.variables import variable_copies
+from shared_vars.workers import state
 from shared_vars.workers.peers import Peers, peers_of
 
 _LOCAL = (tf.VariableSynchronization.ON_READ, tf.VariableSynchronization.NONE)
@@ -173,35 +173,16 @@ def _variables(source: Any) -> Iterator[tuple[str, Any]]:
 
 def _read_everywhere(peers: Peers, members: Sequence[tuple[str, Any]]) -> list[list[Reading]]:
     """Workers compare digests. Only a variable that differs has its values sent."""
-    mine = []
-    for _, variable in members:
-        data = _encode(variable_copies.read_copies(variable)[0][1])
-        mine.append([hashlib.sha256(data).hexdigest(), len(data), variable.dtype.name])
-    everyone = peers.exchange("digests", mine, _DOING)
-    if len({tuple(dtype for *_, dtype in each) for each in everyone}) > 1:
-        counts = (f"{peers.roster.name(r)} has {len(each)}" for r, each in enumerate(everyone))
-        raise ValueError(
-            "Every worker must give check_replicas the same variables in the same order, "
-            f"but they differ in number or dtype: {', '.join(counts)}."
-        )
-    readings = []
-    for (_, variable), digests in zip(members, zip(*everyone)):
-        copies, reference = variable_copies.read_copies(variable), None
-        if any(digest != digests[0] for digest in digests):
-            own = copies[0][1]
-            reference = _decode(peers.broadcast(_encode(own), digests[0][1], _DOING), like=own)
-        readings.append(_read(copies, reference))
+
+    def copies(at: int) -> list[tuple[str, Any]]:
+        return variable_copies.read_copies(members[at][1])
+
+    reads = [functools.partial(state.read, variable) for _, variable in members]
+    chiefs = peers.from_chief(reads, _DOING, any_shape=True)
+    differing = {at: _read(copies(at), reference) for at, reference in chiefs}
+    readings = [differing.get(at) or _read(copies(at)) for at in range(len(members))]
     by_worker = peers.exchange("readings", readings, _DOING)
     return [[copy for copies in variable for copy in copies] for variable in zip(*by_worker)]
-
-
-def _encode(array: Any) -> bytes:
-    return json.dumps(np.shape(array)).encode() + b"\n" + array.tobytes()
-
-
-def _decode(data: bytes, like: Any) -> Any:
-    shape, _, values = data.partition(b"\n")
-    return np.frombuffer(values, like.dtype).reshape(json.loads(shape))
 
 
 def _read(copies: Sequence[tuple[str, Any]], reference: Any = None) -> list[Reading]:

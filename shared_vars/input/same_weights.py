@@ -6,28 +6,40 @@ tf_keras's. Keras 3's `fit` has a callback for it, which also hands over the epo
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from shared_vars._tf import keras_fit
 from shared_vars._tf.classes import mix_in
 from shared_vars.workers import state
-from shared_vars.workers.peers import Peers
+from shared_vars.workers.peers import Peers, peers_of
+
+# The epoch iterators of the loops that have taken the chief's weights.
+_started: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def take_chiefs_once(strategy: Any) -> None:
+    """For each new iterator over one of the strategy's datasets. Only a loop's first one counts."""
+    peers = peers_of(strategy)
+    if peers is None:
+        return
+    for loop in keras_fit.running_loops()[-1:]:  # Validation has the weights of its `fit`.
+        has_callback = loop.name == "fit" and not loop.is_tf_keras
+        if not has_callback and loop.epochs is not None and loop.epochs not in _started:
+            _started.add(loop.epochs)
+            slots = keras_fit.optimizer_variables(loop.model) if loop.name == "fit" else []
+            state.take_chiefs(peers, loop.model, slots)
 
 
 def before_reading(distributed: Any, peers: Peers | None) -> Any:
     """The same distributed dataset."""
     if peers is not None and hasattr(distributed, "_iterate"):
         mix_in(distributed, _Dataset)
-        distributed.shared_vars_peers = peers
     return distributed
 
 
 class _Dataset(Iterable[Any]):
     def _iterate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        for loop in keras_fit.running_loops()[-1:]:  # Validation has the weights of its `fit`.
-            has_callback = loop.name == "fit" and not loop.is_tf_keras
-            if not has_callback and loop.model.built and loop.is_new():
-                slots = keras_fit.optimizer_variables(loop.model) if loop.name == "fit" else ()
-                state.take_chiefs(self.shared_vars_peers, [*loop.model.variables, *slots], None)
+        take_chiefs_once(self._strategy)
         return super()._iterate(*args, **kwargs)  # type: ignore[misc]

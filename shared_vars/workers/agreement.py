@@ -3,13 +3,14 @@
 TensorFlow pairs variables across workers by order alone. Where they differ it hangs, fails without
 naming a variable, or fills one layer with another's weights.
 
-New variables wait in a batch, which takes one comparison and one broadcast of the chief's values.
-A batch is settled before any of its variables is used, so nothing sees a worker's own value.
+New variables wait in a batch, which is compared and given the chief's values in a fixed number of
+exchanges. That happens before any of its variables is used, so nothing sees a worker's own value.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,7 +46,6 @@ def stated_by(arguments: Mapping[str, Any]) -> Description:
 class _New:
     description: Description
     copies: Sequence[Any]
-    shape: tf.TensorShape
     size: int
 
 
@@ -65,7 +65,7 @@ class Agreement:
         description = _completed(stated, value, "eager")
         size = value.shape.num_elements() * value.dtype.size
         with self._lock:
-            self._batch.append(_New(description, copies, value.shape, size))
+            self._batch.append(_New(description, copies, size))
             self._bytes += size
             for copy in copies:
                 first_use.call_before_use(copy, self.settle)
@@ -75,7 +75,7 @@ class Agreement:
     def check_now(self, stated: Description, value: tf.Tensor) -> None:
         """For a variable whose initializer itself takes the chief's value."""
         with self._lock:
-            self._batch.append(_New(_completed(stated, value, "traced"), (), value.shape, 0))
+            self._batch.append(_New(_completed(stated, value, "traced"), (), 0))
             self.settle()
 
     def settle(self) -> None:
@@ -107,22 +107,15 @@ class Agreement:
                 problem = self._explain(self._settled, made, traits, renamed)
                 break
             count += 1
-        self._take_chiefs([new for new in batch[:count] if new.size], doing)
+        agreed = [new for new in batch[:count] if new.size]
+        reads = [functools.partial(_read, new.copies[0]) for new in agreed]
+        for at, value in self._peers.from_chief(reads, doing):
+            for copy in agreed[at].copies if self._peers.roster.rank else ():
+                with tf.device(copy.device):
+                    tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tf.constant(value))
         if problem:
             raise VariableMismatchError(problem)
         return count
-
-    def _take_chiefs(self, batch: Sequence[_New], doing: str) -> None:
-        if not batch:
-            return
-        is_chief = self._peers.roster.rank == 0
-        values = (_read(new.copies[0]).tobytes() for new in batch if is_chief)
-        data = self._peers.broadcast(b"".join(values), sum(new.size for new in batch), doing)
-        start = 0
-        for new in () if is_chief else batch:
-            for copy in new.copies:
-                _assign(copy, memoryview(data)[start : start + new.size], new.shape)
-            start += new.size
 
     def _explain(
         self, number: int, made: Sequence[Description], traits: Sequence[str], renamed: bool
@@ -162,9 +155,3 @@ def _read(copy: Any) -> Any:
     with tf.device(copy.device):
         value = tf.raw_ops.ReadVariableOp(resource=copy.handle, dtype=copy.dtype)
     return np.asarray(value.numpy(), copy.dtype.as_numpy_dtype)
-
-
-def _assign(copy: Any, data: memoryview, shape: tf.TensorShape) -> None:
-    array = np.frombuffer(data, copy.dtype.as_numpy_dtype).reshape(shape.as_list())
-    with tf.device(copy.device):
-        tf.raw_ops.AssignVariableOp(resource=copy.handle, value=tf.constant(array))

@@ -7,6 +7,7 @@ that has gone on to reduce gradients.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import json
 import math
@@ -15,15 +16,14 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import cluster
-from shared_vars.workers import coordination
-from shared_vars.workers.alarm import Alarm
+from shared_vars.workers import coordination, watchdog
 from shared_vars.workers.roster import Roster
 
 DEFAULT_TIMEOUT = 300.0
@@ -76,8 +76,8 @@ class Peers:
         self._group = {"group_size": size, "group_key": group}
         self._keys = itertools.count(_FRAME_KEY + 1)
         self._lock = threading.Lock()
-        self._alarm = Alarm()
         self._process = os.getpid()
+        watchdog.start(roster)
 
     def exchange(self, topic: str, value: Any, doing: str, *, patient: bool = False) -> list[Any]:
         """Every worker's `value`, by rank, after a trip through JSON.
@@ -97,6 +97,58 @@ class Peers:
             text = "\n".join(["The workers are out of step.", *lines, _SAME_CALLS])
             raise tf.errors.UnavailableError(None, None, text)
         return list(values)
+
+    def from_chief(
+        self,
+        reads: Sequence[Callable[[], Any]],
+        doing: str,
+        *,
+        patient: bool = False,
+        any_shape: bool = False,
+    ) -> Iterator[tuple[int, Any]]:
+        """The position and the chief's value of each array that is not the same on all workers.
+
+        It takes one exchange of digests, and one broadcast for each batch of arrays that differ.
+        Every worker must iterate to the end.
+
+        Args:
+            reads: Each gives one of this worker's arrays, so that few are in memory at a time.
+            doing: As for `exchange`.
+            patient: As for `exchange`.
+            any_shape: Whether the chief's arrays may have other shapes than this worker's.
+
+        Raises:
+            ValueError: The workers' arrays differ in number, dtype or shape.
+        """
+        digests, dtypes, layout = [], [], []
+        for read in reads:
+            array = np.asarray(read())
+            digests.append([hashlib.sha256(array.tobytes()).hexdigest()[:32], array.shape])
+            dtypes.append(array.dtype)
+            layout.append([array.dtype.name, None if any_shape else array.shape])
+        layouts, by_worker = zip(
+            *self.exchange("digests", [layout, digests], doing, patient=patient)
+        )
+        if any(each != layouts[0] for each in layouts):
+            counts = (f"{self.roster.name(r)} has {len(each)}" for r, each in enumerate(layouts))
+            raise ValueError(
+                f"The workers are {doing}, and must have the same variables in the same order. "
+                f"Theirs differ in number, dtype or shape: {', '.join(counts)}."
+            )
+        shapes = [shape for _, shape in by_worker[0]]
+        sizes = {
+            at: math.prod(shapes[at]) * dtypes[at].itemsize
+            for at, (chiefs, *others) in enumerate(zip(*by_worker))
+            if any(each != chiefs for each in others)
+        }
+        for batch in _batches(sizes):
+            sent = (np.asarray(reads[at]()).tobytes() for at in batch if self.roster.rank == 0)
+            data = self.broadcast(b"".join(sent), sum(sizes[at] for at in batch), doing)
+            start = 0
+            for at in batch:
+                values = memoryview(data)[start : start + sizes[at]]
+                yield at, np.frombuffer(values, dtypes[at]).reshape(shapes[at])
+                start += sizes[at]
 
     def broadcast(self, data: bytes, size: int, doing: str) -> bytes:
         """The chief's `data`, which has `size` bytes. Only the chief's argument is read."""
@@ -164,16 +216,28 @@ class Peers:
             expired.set()
             coordination.abort(self.roster, reason)
 
-        alarm = self._alarm.after(seconds, expire)
+        deadline = watchdog.deadline(self.roster, seconds, expire)
         eagerly = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
         try:
-            with self._lock, eagerly, tf.device(self._device), alarm:
+            with self._lock, eagerly, tf.device(self._device), deadline:
                 yield
         except tf.errors.OpError as error:
             if expired.is_set():
                 raise tf.errors.UnavailableError(None, None, reason) from None
             text = f"{self._me} is {doing}, but the cluster has failed: {error.message}"
             raise tf.errors.UnavailableError(None, None, text) from error
+
+
+def _batches(sizes: dict[int, int]) -> Iterator[list[int]]:
+    batch, total = [], 0
+    for at, size in sizes.items():
+        batch.append(at)
+        total += size
+        if total >= BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def _words(data: bytes, count: int) -> Any:

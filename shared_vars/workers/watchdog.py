@@ -1,7 +1,8 @@
-"""Ends the wait for a worker that is alive but stuck.
+"""The one timer that ends waits for other workers.
 
-One thread looks at this process now and then. A worker that has waited for a while says so in the
-coordination service's store, and so the stuck workers are those that have not.
+Its thread runs the action of each `deadline` that passes. A step has no deadline, so the thread
+also looks now and then at which collectives this process waits in. A worker that has waited for a
+while says so in the coordination service's store, and so the stuck workers are those that have not.
 """
 
 from __future__ import annotations
@@ -9,8 +10,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import threading
 import time
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import tensorflow as tf
@@ -29,6 +32,18 @@ _logger = logging.getLogger("shared_vars")
 def watch(roster: Roster, timeout: float, limit: float) -> None:
     """From now on a wait logs a warning after `timeout` seconds, and fails after `limit`."""
     _watchdog(roster).set_times(timeout, limit)
+
+
+def deadline(
+    roster: Roster, seconds: float, action: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `action` if the block lasts that long. The block does not end during the call."""
+    return _watchdog(roster).deadline(seconds, action)
+
+
+def start(roster: Roster) -> None:
+    """Starts the thread ahead of its use, since none can start in an exit handler."""
+    _watchdog(roster)
 
 
 class InputWait:
@@ -63,25 +78,50 @@ class InputWait:
 class _Watchdog:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._timeout = self._limit = DEFAULT_LIMIT
-        self._times_changed = threading.Event()
+        self._timeout = self._limit = math.inf
+        self._changed = threading.Condition()
+        self._deadlines: dict[Callable[[], None], float] = {}
+        self._wakes_at = self._next_look = math.inf
         threading.Thread(target=self._watch, name="shared_vars watchdog", daemon=True).start()
 
     def set_times(self, timeout: float, limit: float) -> None:
-        self._timeout, self._limit = timeout, limit
-        self._times_changed.set()
+        with self._changed:
+            self._timeout, self._limit, self._next_look = timeout, limit, 0.0
+            self._changed.notify()
 
     def times(self) -> tuple[float, float]:
         return self._timeout, self._limit
 
+    @contextlib.contextmanager
+    def deadline(self, seconds: float, action: Callable[[], None]) -> Iterator[None]:
+        with self._changed:
+            self._deadlines[action] = time.monotonic() + seconds
+            if self._deadlines[action] < self._wakes_at:
+                self._changed.notify()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._deadlines.pop(action, None)
+
     def _pause(self) -> None:
-        if self._times_changed.wait(min(self._timeout / 10, _LONGEST_PAUSE)):
-            self._times_changed.clear()
+        """Sleeps until the next look at the collectives, and serves the deadlines meanwhile."""
+        with self._changed:
+            while True:
+                now = time.monotonic()
+                for action in [each for each, at in self._deadlines.items() if at <= now]:
+                    del self._deadlines[action]
+                    action()
+                if self._next_look <= now:
+                    self._next_look = now + min(self._timeout / 10, _LONGEST_PAUSE)
+                    return
+                self._wakes_at = min([self._next_look, *self._deadlines.values()])
+                self._changed.wait(None if self._wakes_at == math.inf else self._wakes_at - now)
 
     def _watch(self) -> None:
-        # An error means that the cluster has failed, which ends every wait.
-        with contextlib.suppress(tf.errors.OpError):
-            while True:
+        while True:
+            # An error means that the cluster has failed, which ends every wait.
+            with contextlib.suppress(tf.errors.OpError):
                 self._pause()
                 self._follow(waits.calls_in_progress())
 

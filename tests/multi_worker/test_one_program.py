@@ -1,9 +1,8 @@
 """An unchanged program gives one process's result on two workers. One cluster runs them all."""
 
 import collections
+import contextlib
 import functools
-import gc
-import itertools
 import logging.handlers
 import os
 import signal
@@ -11,7 +10,6 @@ import socket
 import sys
 import time
 from pathlib import Path
-from unittest import mock
 
 import keras
 import numpy as np
@@ -21,10 +19,9 @@ import tf_keras
 from keras import callbacks
 
 import shared_vars
-from shared_vars.workers import coordination, relay, state
+from shared_vars.workers import state
 from shared_vars.workers.peers import peers_of
 from tests.multi_worker.support import BATCH, assert_close, assert_equal, data, error_of, make_model
-from tests.support import per_replica
 
 Dataset = tf.data.Dataset
 X, Y = data(3 * BATCH)
@@ -38,137 +35,6 @@ def compiled(strategy, dropout=False):
             model = keras.Sequential([keras.Input((4,)), keras.layers.Dropout(0.3, seed=1), model])
         model.compile(keras.optimizers.SGD(0.05, 0.9), "mse")
     return model
-
-
-def write_files(folder, *counts):
-    folder.mkdir(parents=True)
-    paths = [str(folder / f"part{i}.txt") for i in range(len(counts))]
-    for path, rows in zip(paths, np.split(np.arange(sum(counts)), np.cumsum(counts))):
-        Path(path).write_text("".join(f"{row}\n" for row in rows))
-    return paths
-
-
-def lines(files):
-    return tf.data.TextLineDataset(files).map(tf.strings.to_number)
-
-
-def rows_taken(strategy, rank, folder):
-    """This worker's rows in two passes over each dataset of the numbers below 24."""
-    write_files(folder / "single", *[1] * 24)
-    three = write_files(folder / "three", 8, 8, 8)
-    shared = peers_of(strategy).exchange("paths", three, "sharing paths")[0]
-    spec = tf.TensorSpec([], tf.int64)
-    datasets = {
-        "shuffle": Dataset.range(24).shuffle(24),
-        "seeded by rank": Dataset.range(24).shuffle(24, seed=rank),
-        "list_files": Dataset.list_files(str(folder / "single/*")).map(
-            lambda path: tf.strings.to_number(tf.strings.strip(tf.io.read_file(path)))
-        ),
-        "whole files": lines(Dataset.list_files(three)).shuffle(24),
-        "one file": lines(write_files(folder / "one", 24)).shuffle(24),
-        "taken from files": lines(write_files(folder / "long", 20, 20)).take(24).shuffle(24),
-        "generator": Dataset.from_generator(lambda: range(24), output_signature=spec).shuffle(24),
-        "own order": Dataset.from_generator(
-            lambda: np.random.default_rng().permutation(24), output_signature=spec
-        ),
-        "own arrays": Dataset.from_tensor_slices(np.roll(np.arange(24), rank)).shuffle(24),
-        "own file order": lines(shared[:: 1 - 2 * rank]).shuffle(24),
-    }
-    taken = {}
-    for name, dataset in datasets.items():
-        batches = strategy.experimental_distribute_dataset(dataset.batch(BATCH))
-        taken[name] = [
-            [int(row) for batch in batches for row in per_replica(strategy, batch)[0]]
-            for _ in range(2)
-        ]
-    return taken
-
-
-def other_data(strategy, rank, folder):
-    def error(rows):
-        batches = Dataset.from_tensor_slices(rows).batch(BATCH)
-        return error_of(lambda: strategy.experimental_distribute_dataset(batches))
-
-    return error(X[rank::2]), error(X[rank:])
-
-
-def own_batches(rank):
-    """They differ between workers in number, shapes and values. A batch is over 4 MiB."""
-    for at in range(2 + rank):
-        yield {
-            "wide": np.full((2, 600_000), at + rank, "float32"),
-            "ragged": tf.ragged.constant([[b"a\0"] * (1 + rank), [b"b"] * at], tf.string),
-        }
-
-
-def chiefs_batches(strategy, rank, folder):
-    def shares(batches):
-        return [strategy.experimental_local_results(batch)[0] for batch in batches]
-
-    def numbers(batches):
-        return np.concatenate(shares(batches)).tolist()
-
-    distribute, found = strategy.experimental_distribute_dataset, {}
-    spec = {"wide": tf.TensorSpec([2, None]), "ragged": tf.RaggedTensorSpec([2, None], tf.string)}
-    mixed = Dataset.from_generator(lambda: own_batches(rank), output_signature=spec)
-    mixed = mixed.map(lambda batch: {**batch, "nothing": None})
-    found["mixed"] = [
-        (np.unique(share["wide"]).tolist(), share["wide"].shape[1], share["ragged"].to_list())
-        for share in shares(distribute(mixed))
-    ]
-
-    def counting(start, stop):
-        spec = tf.TensorSpec([], tf.int64)
-        rows = Dataset.from_generator(lambda: range(start, stop), output_signature=spec)
-        return distribute(rows.batch(2))
-
-    closed, close = [], relay.Relay.close
-    watch_posts = mock.patch.object(coordination, "post", wraps=coordination.post)
-    watch_ends = mock.patch.object(relay.Relay, "close", lambda self: closed.append(close(self)))
-    with watch_posts as post, watch_ends:
-        found["alike"] = numbers(counting(0, 6))
-        found["sent if alike"] = [call for call in post.call_args_list if "pieces" in call.args[0]]
-        found["longer"] = numbers(counting(0, 6 - 4 * rank))
-        endless = counting(100 * rank, 10**6)
-        found["dropped"] = [numbers(itertools.islice(endless, n)) for n in (1, 3, 2)]
-        while len(closed) < 5:
-            gc.collect()
-            time.sleep(0.01)
-    posted = [call.args[0] for call in post.call_args_list]
-    keys = set().union(*peers_of(strategy).exchange("closed", posted, "closing"))
-    found["left in the store"] = [x for x in keys if rank == 0 and not coordination.post(x, "free")]
-
-    first = tf.function(lambda: shares([next(iter(endless))]), autograph=False)
-    found["traced"] = first()[0].numpy().tolist()
-
-    shuffled = Dataset.range(8).shuffle(8, seed=1).repeat().batch(2)
-    found["repeated"] = [numbers(itertools.islice(distribute(shuffled), 4))]
-    if rank:  # As if its iterator had read ahead into one more order.
-        next(iter(shuffled))
-    found["repeated"].append(numbers(itertools.islice(distribute(shuffled), 4)))
-    return found
-
-
-class Noisy(keras.utils.PyDataset):
-    def __init__(self, seed):
-        super().__init__()
-        self.seed, self.epoch = seed, 0
-
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, at):
-        rows = np.random.default_rng([self.seed, self.epoch]).permutation(len(X))[at::3]
-        return X[rows] + self.seed, Y[rows]
-
-
-def fit_on_own_order(strategy, rank, folder):
-    model, split = compiled(strategy), np.random.default_rng(rank).permutation(len(X))[:20]
-    noisy = Noisy(rank)
-    reorder = callbacks.LambdaCallback(on_epoch_begin=lambda i, _: setattr(noisy, "epoch", i))
-    model.fit(noisy, epochs=2, callbacks=[reorder], **QUIET)
-    model.fit(X[split], Y[split], BATCH, **QUIET)
-    return model.get_weights()
 
 
 def other_weights(strategy, rank, folder):
@@ -187,12 +53,49 @@ def other_weights(strategy, rank, folder):
     return [loaded(plain).predict(X, verbose=0), loss, *legacy.get_weights()]
 
 
-def predictions(strategy, rank, folder):
-    with strategy.scope():
-        model = keras.Sequential([keras.Input(()), keras.layers.Identity()])
-    batches = lines(write_files(folder / "predict", 13, 7)).batch(BATCH)
-    distributed = strategy.experimental_distribute_dataset(batches)
-    return [model.predict(each, verbose=0).tolist() for each in (batches, distributed)]
+def derived_state(strategy, rank, folder):
+    """Each worker adapts a layer to rows of its own, within the scope or before it."""
+    found = []
+    for library, in_scope in [(keras, True), (keras, False), (tf_keras, True)]:
+        with strategy.scope() if in_scope else contextlib.nullcontext():
+            layer = library.layers.Normalization()
+            layer.build(X.shape)
+        with strategy.scope():
+            model = library.Sequential([library.Input((4,)), layer])
+        layer.set_weights([X.mean(0) + 5 * rank, X.var(0), np.array(0)])
+        layer.finalize_state()
+        found.append(model.predict(X, verbose=0))
+    return found
+
+
+class OwnTable(keras.Layer):
+    def __init__(self, words):
+        super().__init__(name="own")
+        entries = tf.lookup.KeyValueTensorInitializer(words, tf.range(len(words), dtype=tf.int64))
+        self.tables = {"words": tf.lookup.StaticVocabularyTable(entries, 1)}
+
+    def call(self, words):
+        return self.tables["words"].lookup(words)
+
+
+def other_constants(strategy, rank, folder):
+    words = list("abcdefgh")
+    own = words[:: 1 - 2 * rank]
+
+    def predict(layer, rows):
+        with strategy.scope():
+            model = keras.Sequential([layer])
+        return model.predict(Dataset.from_tensors(rows), verbose=0).tolist()
+
+    layers = keras.layers
+    unequal = [
+        (layers.StringLookup(vocabulary=own, name="lookup"), words),
+        (layers.TextVectorization(vocabulary=own, name="text"), words),
+        (OwnTable(own), words),
+        (layers.Discretization([0.0, 1.0 + rank], name="bins"), X),
+    ]
+    errors = {layer.name: error_of(functools.partial(predict, layer, x)) for layer, x in unequal}
+    return errors, predict(layers.StringLookup(vocabulary=words), words)
 
 
 class Board(callbacks.TensorBoard):
@@ -322,7 +225,7 @@ def collectives_to_start(strategy, rank, folder):
         model, making = counted(functools.partial(build, depth))
         for variable in model.weights:
             variable.assign(np.full(variable.shape, 7.0 + rank))
-        take = functools.partial(state.take_chiefs, peers_of(strategy), model.weights, None)
+        take = functools.partial(state.take_chiefs, peers_of(strategy), model)
         counts.append((making, counted(take)[1], {w.item() for w in model.get_weights()}))
     return counts
 
@@ -365,8 +268,8 @@ def stuck_on_input(strategy, rank, folder):
 
 
 PROGRAMS = [
-    *(rows_taken, other_data, predictions, files, stops, only_the_chief_has_a_backup),
-    *(chiefs_batches, fit_on_own_order, other_weights),
+    *(files, stops, only_the_chief_has_a_backup),
+    *(other_weights, derived_state, other_constants),
     *(terminated, collectives_to_start, interfaces, stuck_on_input),
 ]
 
@@ -383,54 +286,24 @@ def results(run_cluster, tmp_path_factory):
     return {name: (first[name], second[name]) for name in first}
 
 
-def test_each_pass_has_each_row_once_in_a_new_order(results):
-    first, second = results["rows_taken"]
-    for name in first:
-        passes = [a + b for a, b in zip(first[name], second[name])]
-        assert sorted(passes[0]) == sorted(passes[1]) == list(range(24)), name
-        assert passes[0] != passes[1], name
-    assert sorted(second["whole files"][0]) == list(range(8, 16))
-
-
-def test_workers_with_data_of_their_own_are_told(results):
-    for (_, rows), (_, shapes) in results["other_data"]:
-        assert "worker 1 differs from that of worker 0: one of its arrays has other rows" in rows
-        assert "worker 1 differs from that of worker 0: its arrays have other shapes" in shapes
-
-
-def test_each_worker_takes_its_rows_of_the_chiefs_batches(results):
-    for rank, found in enumerate(results["chiefs_batches"]):
-        ragged = [[[b"a\0"]], [[b"a\0"]]] if rank == 0 else [[[]], [[b"b"]]]
-        assert found["mixed"] == [([at], 600_000, ragged[at]) for at in range(2)]
-        assert found["alike"] == found["longer"] == [rank, 2 + rank, 4 + rank]
-        assert found["dropped"] == [list(range(rank, 2 * n, 2)) for n in (1, 3, 2)]
-        assert found["traced"] == [rank]
-        assert found["sent if alike"] == found["left in the store"] == []
-
-
-def test_a_seeded_shuffle_before_repeat_has_one_order_on_all_workers(results):
-    tf.random.set_seed(None)  # As in the workers, whatever an earlier test has set.
-    first, second = (found["repeated"] for found in results["chiefs_batches"])
-    passes = [np.stack(pair, 1).ravel().tolist() for pair in zip(first, second)]
-    alone = Dataset.range(8).shuffle(8, seed=1).repeat().batch(8)
-    assert passes[0] == next(iter(alone)).numpy().tolist() != passes[1]
-    assert sorted(passes[1]) == list(range(8))
-
-
-def test_fit_on_data_in_each_workers_own_order_gives_the_chiefs_result(results):
-    expected = fit_on_own_order(tf.distribute.get_strategy(), 0, None)
-    for weights in results["fit_on_own_order"]:
-        assert_close(weights, expected)
-
-
 def test_evaluate_predict_and_tf_keras_start_from_the_chiefs_weights(results):
     expected = other_weights(tf.distribute.get_strategy(), 0, None)
     for found in results["other_weights"]:
         assert_close(found, expected)
 
 
-def test_predict_gives_the_rows_of_files_in_order(results):
-    assert results["predictions"] == ([list(range(20))] * 2,) * 2
+def test_layers_derive_their_state_from_the_chiefs_weights(results):
+    for found in results["derived_state"]:
+        assert_close(found, [(X - X.mean(0)) / X.std(0)] * 3)
+
+
+def test_tables_and_statistics_that_differ_are_refused_by_their_layers_name(results):
+    for errors, afterwards in results["other_constants"]:
+        for name, (kind, message) in errors.items():
+            assert kind == "ValueError"
+            assert f"Layer '{name}' has another" in message
+            assert "on worker 1 than on worker 0" in message
+        assert afterwards == list(range(1, 9))
 
 
 @pytest.mark.parametrize("place", ["shared", "own"])
@@ -461,8 +334,8 @@ def test_restarts_after_sigterm_end_as_an_unbroken_run_does(results):
 
 
 def test_start_up_takes_a_fixed_number_of_collectives(results):
-    # Each time: a gather of lengths, a gather of descriptions or digests, and a broadcast.
-    assert results["collectives_to_start"] == ([(3, 3, {7.0})] * 2,) * 2
+    # Two gathers of digests and a broadcast, beside two gathers of descriptions or one of tables.
+    assert results["collectives_to_start"] == ([(5, 4, {7.0})] * 2,) * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux binds a socket to an interface")

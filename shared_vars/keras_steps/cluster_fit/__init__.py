@@ -18,7 +18,7 @@ from shared_vars.keras_steps.cluster_fit import writers
 from shared_vars.keras_steps.cluster_fit.bookmark import Bookmark
 from shared_vars.keras_steps.cluster_fit.resuming import Resuming
 from shared_vars.keras_steps.cluster_fit.stopping import Stopping
-from shared_vars.workers import state
+from shared_vars.workers import sigterm, state
 from shared_vars.workers.bulletin import bulletin_of
 from shared_vars.workers.peers import Peers, peers_of
 
@@ -60,9 +60,7 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         cleaner = stack.enter_context(writers.one_for_each_folder(peers, callbacks))
         alike = _BuildingAlike(everyone)
         if alike.a_peer_backs_up:
-            stack.enter_context(stopping.catching_sigterm())
-        keras_fit.on_next_epochs(model, resuming.receive_epochs)
-        stack.callback(keras_fit.on_next_epochs, model, None)
+            stack.enter_context(sigterm.held_back(stopping.terminate))
         last = [cleaner, _FromChief(peers), resuming, stopping]
         joined = [alike, resuming.first, *callbacks, *last]
         if is_list:
@@ -98,9 +96,9 @@ class _FromChief(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self.model
-        variables = [*model.variables, *keras_fit.optimizer_variables(model)]
-        epoch = state.take_chiefs(self._peers, variables, keras_fit.restored_epoch(model))
-        keras_fit.set_restored_epoch(model, epoch)
+        state.take_chiefs(self._peers, model, keras_fit.optimizer_variables(model))
+        epochs = self._peers.exchange("epoch", keras_fit.restored_epoch(model), "starting fit")
+        keras_fit.set_restored_epoch(model, epochs[0])
 
 
 class _Call:

@@ -38,18 +38,15 @@ class Resuming(keras.callbacks.Callback):
         self._first_epoch = self._epoch = initial_epoch
         self._steps = 0
         self._logs: dict[str, Any] = {}
-        self._epochs: Any = None
         self.first = keras.callbacks.LambdaCallback(on_epoch_end=self._complete_logs)
-
-    def receive_epochs(self, epochs: Any) -> None:
-        self._epochs = epochs
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._first_epoch = keras_fit.restored_epoch(self.model) or self._first_epoch
         mark = self._bookmark
         if mark and (mark.epoch, mark.iterations) == (self._first_epoch, self._iterations()):
             self._first_epoch = mark.first_epoch
-            keras_fit.fast_forward(self._epochs, mark.epoch - mark.first_epoch, mark.steps)
+            epochs = keras_fit.running_loops()[0].epochs
+            keras_fit.fast_forward(epochs, mark.epoch - mark.first_epoch, mark.steps)
         else:  # A later backup has replaced the one that it was for.
             self._bookmark = None
 

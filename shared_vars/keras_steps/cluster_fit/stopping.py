@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 
-from shared_vars.workers import coordination
+from shared_vars.workers import coordination, sigterm
 from shared_vars.workers.bulletin import Bulletin
 from shared_vars.workers.peers import Peers
 
-_TERMINATED = 128 + signal.SIGTERM
 _STRAGGLER_MS, _DECISION_MS = 2_000, 600_000
 
 
@@ -63,25 +59,13 @@ class Stopping(keras.callbacks.Callback):
         self._bulletin = bulletin
         bulletin.clear()
 
-    @contextlib.contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
-        """Holds the signal back until the block ends. Only the main thread can do that."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        former = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminate", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL if former is None else former)
-            if self._terminate and callable(former):
-                signal.raise_signal(signal.SIGTERM)
-        if self._terminate:  # It came after the last epoch, when there was nothing to back up.
-            raise SystemExit(_TERMINATED)
+    def terminate(self) -> None:
+        """Asks all workers to back up and exit."""
+        self._terminate = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         heard, mine = self._bulletin.take_flags(), self._own_flags()
-        if heard is None:  # A step that is written for replicas carries no notes.
+        if heard is None:  # A step that is written for replicas carries no message.
             agreed = agree(self._peers, mine, "ending a step of fit")
         else:
             is_new = mine.stop and not heard and not self._bulletin.flags
@@ -100,7 +84,7 @@ class Stopping(keras.callbacks.Callback):
         if agreed.terminate:
             self._back_up()
             self._peers.exchange("backed up", None, "backing up after SIGTERM", patient=True)
-            raise SystemExit(_TERMINATED)
+            raise SystemExit(sigterm.EXIT_CODE)
         # A timer or a signal's handler may have asked for a stop during the exchange.
         self._stop = not agreed.stop and self._own_flags().stop
         self.model.stop_training = agreed.stop

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import atexit
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import cluster
-from shared_vars._tf.classes import mix_in
 from shared_vars.rewrite.options import Mode
 from shared_vars.strategies import devices
 from shared_vars.strategies.mixin import StrategyMixin
 from shared_vars.strategies.multi_worker import hooks
 from shared_vars.workers import loopback, tf_config, watchdog
-from shared_vars.workers.agreement import Agreement
-from shared_vars.workers.peers import DEFAULT_TIMEOUT, peers_of
+from shared_vars.workers.peers import DEFAULT_TIMEOUT, Peers, peers_of
 from shared_vars.workers.roster import Roster
 
 _LONGEST_TIMEOUT = 30 * 24 * 3600
@@ -70,9 +69,9 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
             watchdog.watch(peers.roster, timeout, give_up_after)
-            self.extended.shared_vars_agreement = Agreement(peers)
-            mix_in(self.extended, hooks.AgreeingExtended)
+            hooks.agree_on_variables(self.extended, peers)
             atexit.register(peers.leave, min(timeout / 2, _LONGEST_WAIT_AT_EXIT))
+            _require_equal_devices(peers, self.extended.worker_devices)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
         """As TensorFlow's, but also takes two things that it refuses and Keras 3's `fit` passes.
@@ -88,6 +87,19 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         return super().reduce(reduce_op, value, None if scalar and axis == 0 else axis)
 
 
+def _require_equal_devices(peers: Peers, devices: Sequence[str]) -> None:
+    """TensorFlow takes each worker to have as many devices as this one, and would wait for ever."""
+    kind = tf.DeviceSpec.from_string(devices[0]).device_type
+    mine = f"{len(devices)} {kind}{'s' * (len(devices) > 1)}"
+    everyone = peers.exchange("devices", mine, "making the strategy")
+    if len(set(everyone)) > 1:
+        counts = (f"{peers.roster.name(rank)} has {each}" for rank, each in enumerate(everyone))
+        raise ValueError(
+            f"Every worker needs the same number and type of devices, but {', '.join(counts)}. "
+            "Hide the extra ones with CUDA_VISIBLE_DEVICES or tf.config.set_visible_devices."
+        )
+
+
 def _is_distributed(value: Any) -> bool:
     return isinstance(value, tf.distribute.DistributedValues)
 
@@ -95,9 +107,9 @@ def _is_distributed(value: Any) -> bool:
 def _widened(value: Any) -> Any:
     """Booleans have no sum, and that of short integers, such as pixels, would overflow."""
 
-    def widen(part: Any) -> Any:
-        narrow = tf.is_tensor(part) and part.dtype in _NARROW_DTYPES
-        return tf.cast(part, tf.int32) if narrow else part
+    def widen(leaf: Any) -> Any:
+        narrow = tf.is_tensor(leaf) and leaf.dtype in _NARROW_DTYPES
+        return tf.cast(leaf, tf.int32) if narrow else leaf
 
     return tf.nest.map_structure(widen, value, expand_composites=True)
 

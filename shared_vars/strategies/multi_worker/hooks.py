@@ -8,10 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import cluster, runtime
-from shared_vars._tf.classes import require
+from shared_vars._tf.classes import mix_in, require
 from shared_vars.collectives import through_collective
-from shared_vars.workers import arrival, coordination
+from shared_vars.workers import arrival, coordination, sigterm
 from shared_vars.workers.agreement import Agreement, stated_by
+from shared_vars.workers.peers import Peers
 from shared_vars.workers.roster import Roster
 
 _LONGEST_HEARTBEAT_TIMEOUT = 10.0  # TensorFlow's default, so we notice a dead worker no later.
@@ -42,7 +43,8 @@ class OneServerStrategy(tf.distribute.MultiWorkerMirroredStrategy):
             extended = _OnRunningServer(self, cluster_resolver, options)
             tf.distribute.Strategy.__init__(self, extended)
         else:
-            super().__init__(cluster_resolver, communication_options)
+            with sigterm.handler_kept():
+                super().__init__(cluster_resolver, communication_options)
 
 
 class _OnRunningServer(cluster.CollectiveAllReduceExtended):
@@ -62,10 +64,16 @@ def _serves(resolver: Any) -> bool:
 _eager_value: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("eager_value")
 
 
-class AgreeingExtended:
+def agree_on_variables(extended: Any, peers: Peers) -> None:
+    """From now on, each variable that the strategy makes is compared among the workers."""
+    mix_in(extended, _AgreeingExtended)
+    extended._agreement = Agreement(peers)
+
+
+class _AgreeingExtended:
     """For the StrategyExtended of a strategy that has peers."""
 
-    shared_vars_agreement: Agreement
+    _agreement: Agreement
 
     def _create_variable(self, next_creator: Any, **kwargs: Any) -> Any:
         values: list[Any] = []
@@ -76,20 +84,20 @@ class AgreeingExtended:
             _eager_value.reset(token)
         for stated, value in values:
             if isinstance(variable, tf.distribute.DistributedValues):
-                self.shared_vars_agreement.add(stated, value, variable._values)
+                self._agreement.add(stated, value, variable._values)
             else:  # It is sharded, so the chief's value passes through the host, and at once.
                 with tf.init_scope():
                     whole = runtime.plain_variable(value)
-                    self.shared_vars_agreement.add(stated, value, [whole])
-                    self.shared_vars_agreement.settle()
+                    self._agreement.add(stated, value, [whole])
+                    self._agreement.settle()
                     variable.assign(whole)
         return variable
 
     def _scope(self, strategy: Any) -> Any:
-        return _SettlingScope(super()._scope(strategy), self.shared_vars_agreement)  # type: ignore[misc]
+        return _SettlingScope(super()._scope(strategy), self._agreement)  # type: ignore[misc]
 
     def _call_for_each_replica(self, fn: Any, args: Any, kwargs: Any) -> Any:
-        self.shared_vars_agreement.settle()
+        self._agreement.settle()
         return super()._call_for_each_replica(fn, args, kwargs)  # type: ignore[misc]
 
 
@@ -100,7 +108,7 @@ def initial_value(
 
     `stock` is TensorFlow's `_get_variable_creator_initial_value`, and takes the same arguments.
     """
-    if replica_id > 0 or not isinstance(extended, AgreeingExtended):
+    if replica_id > 0 or not isinstance(extended, _AgreeingExtended):
         return stock(replica_id, device, primary_var, **kwargs)
     stated, eager_value = stated_by(kwargs), _eager_value.get()
 
@@ -123,7 +131,7 @@ def initial_value(
             if tf.executing_eagerly():
                 eager_value.append((stated, value))
                 return value
-            extended.shared_vars_agreement.check_now(stated, value)
+            extended._agreement.check_now(stated, value)
             return through_collective(broadcast, value, device)
 
     return initializer
