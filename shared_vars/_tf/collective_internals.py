@@ -6,13 +6,16 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
+from tensorflow.python.distribute.cross_device_ops import (
+    AllReduceCrossDeviceOps,
+    CollectiveAllReduce,
+)
 from tensorflow.python.distribute.values import PerReplica
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext as in_xla
 
 from shared_vars._tf.protos import AttrValue
 
-__all__ = ["CollectiveAllReduce", "PerReplica", "in_xla"]
+__all__ = ["AllReduceCrossDeviceOps", "CollectiveAllReduce", "PerReplica", "in_xla"]
 
 
 def in_trace_of_every_replica() -> bool:

@@ -11,11 +11,11 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import (
-    auto_control_deps_utils,
     c_api_util,
     func_graph,
     ops,
 )
+from tensorflow.python.framework.auto_control_deps_utils import READ_ONLY_RESOURCE_INPUTS_ATTR
 from tensorflow.python.ops import handle_data_util
 
 from shared_vars._tf.protos import AttrValue, FunctionDef
@@ -47,9 +47,19 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> A
             graph._add_function_recursive(function)
         else:
             function.add_to_graph(graph)
+    if "PyFunc" in op.type:
+        _keep_python_functions(op.graph, graph)
     inputs = [x if x.graph is graph else graph.capture(x) for x in inputs]
     made = ops._create_c_op(graph, node, inputs, [], op.op_def, extract_traceback=False)
     return graph._create_op_from_tf_operation(made, compute_device=False)
+
+
+def _keep_python_functions(source: Any, graph: Any) -> None:
+    """A `py_function` can be called only while the graph that it was made in holds it."""
+    functions = getattr(source, "_py_funcs_used_in_graph", [])
+    while graph.building_function:
+        graph._py_funcs_used_in_graph = getattr(graph, "_py_funcs_used_in_graph", []) + functions
+        graph = graph.outer_graph
 
 
 def body_of(op: Any, function: Any) -> Any:
@@ -149,15 +159,22 @@ class Piece:
         """The op that calls it, in the current graph."""
         caller = tf.compat.v1.get_default_graph()
         caller._add_function_recursive(self._function)
-        call = atomic_function.partitioned_call_op(
-            self._function.name,
-            inputs,
-            self._stateful,
-            [dtype.as_datatype_enum for dtype, _ in self._outputs],
-            context.context().function_call_options.config_proto_serialized,
+        inputs = [tf.convert_to_tensor(x) for x in inputs]
+        config = context.context().function_call_options.config_proto_serialized
+        attributes = {
+            "f": AttrValue(func={"name": self._function.name}),
+            "Tin": AttrValue(list={"type": [x.dtype.as_datatype_enum for x in inputs]}),
+            "Tout": AttrValue(list={"type": [x.as_datatype_enum for x, _ in self._outputs]}),
+            "config_proto": AttrValue(s=config),
+            READ_ONLY_RESOURCE_INPUTS_ATTR: AttrValue(list={"i": self._read_only}),
+            # Inferring the body's shapes again takes time, and knows less than the graph that the
+            # ops come from. Some ops fail on that.
+            "_disable_call_shape_inference": AttrValue(b=True),
+        }
+        kind = "StatefulPartitionedCall" if self._stateful else "PartitionedCall"
+        call = caller.create_op(
+            kind, inputs, [x for x, _ in self._outputs], name=kind, attrs=attributes
         )
-        read_only = AttrValue(list=AttrValue.ListValue(i=self._read_only))
-        call._set_attr(auto_control_deps_utils.READ_ONLY_RESOURCE_INPUTS_ATTR, read_only)
         call._gradient_function = _no_gradient
         for (_, shape), output in zip(self._outputs, call.outputs):
             output.set_shape(shape)

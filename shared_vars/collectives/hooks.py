@@ -47,6 +47,8 @@ def set_up(extended: Any) -> None:
     for ops in vars(extended).values():
         if isinstance(ops, internals.CollectiveAllReduce) and not isinstance(ops, _AllDevices):
             _specialize(ops, worker=getattr(extended, "_id_in_cluster", 0))
+        elif isinstance(ops, internals.AllReduceCrossDeviceOps):
+            mix_in(ops, _AnyBatch)
     # Nested functions cannot reach `cross_device_ops`, and must not use NCCL in their place.
     has_collectives = distribute.collective_ops(extended) is not None
     chosen = has_collectives and distribute.chooses_its_reductions(extended)
@@ -126,6 +128,30 @@ class _AllDevices:
             return gather()
         # TensorFlow would trace it too, but with AutoGraph, which is slow to convert our code.
         return tf.function(lambda: gather(), autograph=False).get_concrete_function()()
+
+
+class _AnyBatch:
+    """For a NcclAllReduce or a HierarchicalCopyAllReduce."""
+
+    def _do_batch_all_reduce(self: Any, reduce_op: Any, values: Any) -> Any:
+        """TensorFlow concatenates the batch, which fails if it holds several dtypes."""
+        results: dict[int, Any] = {}
+        for dtype in dict.fromkeys(x.values[0].dtype for x in values):
+            group = {at: x for at, x in enumerate(values) if x.values[0].dtype == dtype}
+            alike = list(group.values())
+            if _suits(self._all_reduce_alg, alike[0].values):
+                sums = super()._do_batch_all_reduce(reduce_op, alike)  # type: ignore[misc]
+            else:
+                sums = self._simple_cross_replica_ops.batch_reduce(reduce_op, [*zip(alike, alike)])
+            results.update(zip(group, sums))
+        return [results[at] for at in range(len(values))]
+
+
+def _suits(algorithm: str, terms: Any) -> bool:
+    if algorithm != "nccl":  # It adds up two equal halves, and would leave an odd device out.
+        return len(terms) % 2 == 0
+    on_gpus = all(tf.DeviceSpec.from_string(x.device).device_type == "GPU" for x in terms)
+    return on_gpus and terms[0].dtype in (tf.float16, tf.float32, tf.float64, tf.int64)
 
 
 class _OneDevice:

@@ -10,7 +10,7 @@ from shared_vars.partition.function import Message, Partitioned
 from shared_vars.partition.programs.nodes import CannotPartition
 from shared_vars.partition.rules.reduce import share_mean
 from shared_vars.partition.rules.sharded import parts_of
-from shared_vars.partition.rules.state import HandedOver, hand_over
+from shared_vars.partition.updates import HandedOver, hand_over
 
 __all__ = [
     "CannotPartition",

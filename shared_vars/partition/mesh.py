@@ -94,7 +94,7 @@ class Mesh:
         """What this worker adds to the others' tensors."""
         if exchange.kind == "broadcast":
             return self._on_chief(own[0])
-        return own[0] if exchange.kind == "notes" else _added(own)
+        return own[0] if exchange.kind == "message" else _added(own)
 
     def _on_chief(self, tensor: Any) -> Any:
         is_chief = tf.equal(self.worker, 0)

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import func_graphs
+from shared_vars.partition import updates
 from shared_vars.partition.programs.facts import Facts
 from shared_vars.partition.programs.layouts import WHOLE
 from shared_vars.partition.programs.nodes import Node, Unknown
@@ -37,8 +38,11 @@ def walk(
 
 
 def _partition(node: Node) -> Sequence[Value]:
-    if (from_parts := sharded.partition(node)) is not None:
-        return from_parts
+    if (update := updates.update_of(node.op)) is not None:
+        updates.partition(node, update)
+        return []
+    if (from_shards := sharded.partition(node)) is not None:
+        return from_shards
     entries = integers.evaluate(node)
     if entries is not None and all(isinstance(x, int) for array in entries for x in array.flat):
         return [node.result(at, WHOLE, None, Facts(x.shape, x)) for at, x in enumerate(entries)]

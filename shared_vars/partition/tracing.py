@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import func_graphs
-from shared_vars.partition import propagation
+from shared_vars.partition import propagation, recovery, updates
 from shared_vars.partition.batches import Batch
 from shared_vars.partition.dealing import Dealer
 from shared_vars.partition.programs import sizes
@@ -128,8 +128,14 @@ def _schedule(
         program.outputs = [x.get(WHOLE, Need(y.op)) for x, y in zip(results, graph.outputs)]
     if note is not None:
         line = dealer.value([mesh.own_line(note)] * len(mesh.devices)).forms[WHOLE]
-        exchange = Exchange("notes", [line], None)
+        exchange = Exchange("message", [line], None)
         program.outputs += program.add(exchange, [(line.dtype, line.shape)])
+    written = (
+        x
+        for x, value in zip(captured, inputs[len(inputs) - len(captured) :])
+        if value.copies is Copies.EQUAL and value in program.writes
+    )
+    recovery.guard(map(func_graphs.variable_of, written))
     return Schedule(program), dealer.given
 
 
@@ -178,7 +184,7 @@ def _described(number: int, exchange: Exchange) -> TracedExchange:
     if op is None:
         return TracedExchange(number, exchange.kind, shape, result.dtype.name, size, "", "")
     is_result = op.type == "Identity"  # No other Identity needs its input in another layout.
-    cause = "update" if hasattr(op, "shared_vars_update") else "result" if is_result else op.type
+    cause = "update" if updates.update_of(op) else "result" if is_result else op.type
     line = source_lines.users_line(op.inputs[0].op if is_result else op)
     return TracedExchange(number, exchange.kind, shape, result.dtype.name, size, cause, line)
 

@@ -19,7 +19,7 @@ class TracedExchange:
 
     Attributes:
         number: Counts the step's exchanges from 1. Tensors with one number are sent together.
-        kind: "sum", "gather", "sparse gradient", "broadcast", or the workers' "notes".
+        kind: "sum", "gather", "sparse gradient", "broadcast", or the workers' "message".
         shape: The whole tensor's, with None for a length that is not known before the step runs.
         dtype: The name of its dtype.
         bytes: Its size, if the shape is known.

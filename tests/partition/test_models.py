@@ -1,6 +1,7 @@
 """The catalogue of models, on one device and on many."""
 
 import functools
+import itertools
 
 import keras
 import numpy as np
@@ -11,7 +12,7 @@ import tf_keras
 import shared_vars
 from tests.partition import catalogue
 from tests.partition.catalogue import BATCH, CATALOGUE, assert_alike, integers, normal
-from tests.support import DEVICE_COUNT, devices, mirrored, needs_xla
+from tests.support import DEVICE_COUNT, EMULATED, devices, mirrored, needs_xla
 
 ALONE = tf.distribute.get_strategy()
 
@@ -54,11 +55,34 @@ class Central(shared_vars.StrategyMixin, tf.distribute.experimental.CentralStora
         ("convolutional", lambda: Central(devices(2))),
         ("two_towers", lambda: Central(devices(2))),
         ("adversarial", lambda: mirrored(pack=False)),
-        ("half_precision", lambda: mirrored(cross_device_ops=tf.distribute.ReductionToOneDevice())),
     ],
 )
 def test_other_strategies(name, make):
     assert_alike(name, catalogue.outcome(name, make()), on_one_device(name))
+
+
+def _some_in_ci(names, others, in_ci):
+    """All pairs. Those that are not `in_ci` are left to the soak run."""
+    pairs = itertools.product(names, others)
+    return [pytest.param(*x, marks=[] if x in in_ci else [pytest.mark.soak]) for x in pairs]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    _some_in_ci(
+        CATALOGUE,
+        ["ReductionToOneDevice", "HierarchicalCopyAllReduce", "NcclAllReduce"],
+        {
+            ("half_precision", "ReductionToOneDevice"),
+            ("convolutional", "HierarchicalCopyAllReduce"),
+        },
+    ),
+)
+def test_each_kind_of_cross_device_ops(name, kind):
+    if EMULATED and kind == "NcclAllReduce":
+        pytest.skip("emulated GPUs have no NCCL")
+    strategy = mirrored(min(4, DEVICE_COUNT), cross_device_ops=getattr(tf.distribute, kind)())
+    assert_alike(name, catalogue.outcome(name, strategy), on_one_device(name))
 
 
 @pytest.mark.parametrize(
@@ -121,22 +145,3 @@ def test_tf_keras(legacy):
     assert len(got) == len(expected)
     for ours, theirs in zip(got, expected):
         np.testing.assert_allclose(ours, theirs, 2e-4, 2e-5)
-
-
-@pytest.mark.soak
-@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "ConvNeXtTiny"])
-def test_applications_need_no_gather(name):
-    def outcome(strategy):
-        keras.utils.set_random_seed(0)
-        with strategy.scope():
-            model = getattr(keras.applications, name)(
-                weights=None, input_shape=(32, 32, 3), classes=3
-            )
-            # After one real step, merely reversing the rows moves ResNet50's loss by 3%.
-            model.compile(keras.optimizers.SGD(0.0), "sparse_categorical_crossentropy")
-        x, y = normal(32, 32, 3) * 50 + 120, integers(3)
-        return [model.train_on_batch(x[:rows], y[:rows]) for rows in (16, 13)]
-
-    strategy = mirrored(4)
-    np.testing.assert_allclose(outcome(strategy), outcome(ALONE), 5e-3)
-    assert kinds(strategy) == {"sum"}

@@ -1,9 +1,12 @@
 """Variables, side effects and draws in a partitioned function."""
 
+import gc
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from shared_vars.partition import recovery
 from tests import support
 from tests.partition import comparing
 
@@ -123,6 +126,130 @@ def test_a_failed_assertion_stops_later_writes():
     with pytest.raises(tf.errors.InvalidArgumentError, match="a bad row"):
         step(np.float32([1, 1, 1, -1]))
     assert support.per_replica(strategy, v) == [1.0] * 3
+
+
+@pytest.mark.gpu_subset
+@pytest.mark.parametrize("inside", [False, True], ids=["alone", "inside functions"])
+def test_copies_agree_after_a_step_that_fails_on_one_replica(inside):
+    """It is a race, so there are many tries."""
+    strategy = support.mirrored(min(4, support.DEVICE_COUNT))
+    with strategy.scope():
+        count, total = tf.Variable(0.0), tf.Variable(0.0)
+
+    @strategy.partition
+    @unconverted
+    def step(ids):
+        count.assign_add(1.0)
+        with tf.device("CPU:0"):  # A GPU does not check the ids.
+            rows = tf.gather(tf.range(10.0), ids)
+        total.assign_add(tf.reduce_mean(rows))
+
+    inner = tf.function(lambda ids: _twice(lambda _: step(ids)), autograph=False)
+    call = tf.function(lambda ids: inner(ids), autograph=False) if inside else step
+    for at in range(64):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            call(np.where(np.arange(8) == at % 8, 99, 1))
+        assert len(set(support.per_replica(strategy, count))) == 1
+    call(np.full(8, 3))
+    assert set(support.per_replica(strategy, total)) == {6.0 if inside else 3.0}
+
+
+def test_copies_agree_after_an_eager_step_is_interrupted():
+    strategy = support.mirrored(2)
+    with strategy.scope():
+        count = tf.Variable(0.0)
+
+    def step(x):
+        count.values[0].assign_add(1.0)  # As far as `count.assign_add` had come.
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), recovery.guard_eager_step(strategy):
+        step(np.ones(2))
+    assert support.per_replica(strategy, count) == [1.0, 1.0]
+
+
+def test_python_code_keeps_its_place_among_reads_and_writes():
+    def make():
+        v = tf.Variable(0.0)
+
+        def step(x):
+            slow = tf.reduce_sum(x - tf.reduce_mean(x) / 2)
+            with tf.control_dependencies([v.assign(slow).read_value()]):
+                seen = tf.py_function(lambda: v + 0, [], tf.float32)
+                written = tf.py_function(lambda: v.assign(7.0) + 0, [], tf.float32)
+            with tf.control_dependencies([written]):
+                after = v.read_value() * x
+            _twice(lambda _: v.assign(v + tf.reduce_max(x)))
+            in_branch = tf.cond(
+                tf.size(x) > 0, lambda: tf.numpy_function(v.numpy, [], tf.float32), lambda: 0.0
+            )
+            return {"seen": seen, "after": after, "in a branch": in_branch}
+
+        return step
+
+    check(make, True)
+
+
+def test_python_code_outlives_the_graph_that_it_was_traced_in():
+    step = support.mirrored().partition(lambda x: tf.py_function(lambda x: x + 1, [x], x.dtype))
+    for _ in range(2):
+        assert step(np.zeros(2)).numpy().tolist() == [1, 1]
+        gc.collect()
+
+
+@pytest.mark.gpu_subset
+def test_writes_that_can_race_run_once():
+    """One copy takes the write, and the others its result. A race itself cannot be forced."""
+    strategy, raw = support.mirrored(2), tf.raw_ops
+
+    def step(v, slot, x):
+        ids, at = tf.constant([2, 0, 2, 2]), {"indices": [[1], [1], [0], [1]], "updates": x}
+        for write in (raw.ResourceScatterAdd, raw.ResourceScatterMul, raw.ResourceScatterMax):
+            write(resource=v.handle, indices=ids, updates=x)
+        raw.ResourceScatterNdAdd(ref=v.handle, **at)
+        raw.ResourceSparseApplyAdagrad(
+            var=v.handle, accum=slot.handle, lr=0.5, grad=x[:2], indices=ids[:2]
+        )
+
+    def state(strategy, wrap):
+        with strategy.scope():
+            variables = [tf.Variable(tf.ones([3, 2])) for _ in range(2)]
+        call = wrap(unconverted(lambda x: step(*variables, x)))
+        ran = support.executed(lambda: call(comparing.numbers(4, 2)))
+        return ran, [support.per_replica(strategy, x) for x in variables]
+
+    ran, got = state(strategy, strategy.partition)
+    ran_alone, expected = state(tf.distribute.get_strategy(), tf.function)
+    np.testing.assert_allclose(got, np.repeat(expected, 2, 1), 1e-6)
+    races = [x for x in ran_alone if x.startswith(("ResourceScatter", "ResourceSparse"))]
+    assert [ran[x] for x in races] == [1] * 5
+
+
+def test_a_batch_that_turns_out_to_have_no_rows():
+    def step(x):
+        rows = tf.shape(x)[0]
+        noise = tf.random.stateless_normal(tf.shape(x), [1, 2]) + tf.eye(rows, 4)
+        return {
+            "reshaped": tf.reshape(x * noise, [rows, 2, 2]),
+            "sum": tf.reduce_sum(x + tf.cast(tf.range(rows), x.dtype)[:, None], 0),
+            "mean": tf.reduce_mean(x, 0),
+            "max": tf.reduce_max(x, 0),
+        }
+
+    ours, batch = support.mirrored(3).partition(unconverted(step)), tf.zeros([0, 4])
+    open_rows = tf.function(lambda x: ours(x), input_signature=[tf.TensorSpec([None, 4])])
+    comparing.assert_agree(open_rows(batch), step(batch))
+    comparing.assert_agree(ours(batch), step(batch))
+
+
+def test_a_stage_does_not_infer_its_shapes_again():
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_mean(tf.linalg.trace(x) ** 2)
+        return {"gradient": tape.gradient(loss, x)}
+
+    check(lambda: step, True, (4, 4))
 
 
 def test_tables():

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import shared_vars
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
-from tests.support import mirrored
+from tests.support import EMULATED, mirrored
 
 pytestmark = pytest.mark.gpu_subset
 
@@ -84,3 +84,28 @@ def test_strings_are_refused_by_name():
     words = strategy.experimental_distribute_values_from_function(lambda _: tf.constant(["a"]))
     with pytest.raises(TypeError, match="cannot exchange string values"):
         strategy.gather(words, 0)
+
+
+@pytest.mark.parametrize("replicas", [2, 3])
+@pytest.mark.parametrize(
+    "kind", [tf.distribute.HierarchicalCopyAllReduce, tf.distribute.NcclAllReduce]
+)
+def test_chosen_all_reduces_take_several_dtypes_and_any_number_of_devices(kind, replicas):
+    if EMULATED and kind is tf.distribute.NcclAllReduce:
+        pytest.skip("emulated GPUs have no NCCL")
+    strategy = mirrored(replicas, cross_device_ops=kind())
+    dtypes = [tf.float32, tf.float64, tf.bfloat16, tf.float32]
+
+    def across(strategy, values):
+        return strategy.extended.batch_reduce_to("SUM", [(x, x) for x in values])
+
+    def replica():
+        context = tf.distribute.get_replica_context()
+        values = [tf.cast(context.replica_id_in_sync_group + 1, x) for x in dtypes]
+        return context.merge_call(across, (values,))
+
+    sums = tf.function(lambda: strategy.run(replica), autograph=False)()
+    expected = [sum(range(replicas + 1))] * replicas
+    assert [[float(tf.cast(x, tf.float32)) for x in each.values] for each in sums] == [
+        expected
+    ] * len(dtypes)

@@ -10,7 +10,7 @@ from typing import ClassVar, Union
 class Kind(enum.Enum):
     WHOLE = "every replica has all of it"
     PARTIAL = "the replicas' tensors add up to it"
-    OPAQUE = "each replica has notes on its own rows, which only a gradient can read"
+    OPAQUE = "each replica has what a kernel keeps of its rows, which only a gradient can read"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,4 +42,4 @@ WHOLE, PARTIAL, OPAQUE = Kind.WHOLE, Kind.PARTIAL, Kind.OPAQUE
 
 
 class CannotConvert(Exception):
-    """A list, an optional or a kernel's notes is needed in another layout than it was made in."""
+    """A list, an optional or a kernel's reserved output is needed in another layout."""

@@ -75,6 +75,8 @@ class Schedule:
         """
         known = {x.ref(): list(parts) for x, parts in zip(self._given, given)}
         done: dict[Any, list[Any]] = {}
+        outside = self.program.unordered_by_resources
+        awaited = {*outside, *(x for node in outside for x in self.program.after[node])}
         for time in sorted(self._slots):
             nodes, phase = self._slots[time], time % len(Phase)
             if phase == Phase.EXCHANGE:
@@ -84,7 +86,7 @@ class Schedule:
             for group in [[x] for x in nodes] if phase == Phase.JOINT else [nodes]:
                 with tf.control_dependencies(self._waits(group, done)):
                     if phase == Phase.JOINT:
-                        made = _run_joint(group[0], mesh, known)
+                        made = _run_joint(group[0], mesh, known, group[0] in awaited)
                     else:
                         made = self._call_stage(time, mesh, known)
                 done.update(dict.fromkeys(group, made))
@@ -93,8 +95,9 @@ class Schedule:
     def _waits(self, group: list[Any], done: dict[Any, list[Any]]) -> list[Any]:
         """The ops to wait for. TensorFlow itself orders those that use the same resource."""
         program = self.program
-        earlier = (x for node in group for x in program.after.get(node, ()))
-        waits = (done[x] for x in earlier if x in program.unordered_by_resources and x in done)
+        outside = program.unordered_by_resources
+        pairs = ((x, node) for node in group for x in program.after.get(node, ()) if x in done)
+        waits = (done[x] for x, node in pairs if x in outside or node in outside)
         return list(dict.fromkeys(op for ops in waits for op in ops))
 
     def _call_stage(self, time: int, mesh: Any, known: dict[Any, list[Any]]) -> list[Any]:
@@ -143,13 +146,13 @@ def _may_write(op: Any, tensor: Any) -> bool:
     return tensor.dtype == tf.resource and func_graphs.writes(op, tensor)
 
 
-def _run_joint(joint: Joint, mesh: Any, known: dict[Any, list[Any]]) -> list[Any]:
-    """Builds the step, and returns its ops that have state."""
+def _run_joint(joint: Joint, mesh: Any, known: dict[Any, list[Any]], is_awaited: bool) -> list[Any]:
+    """Builds the step. If it `is_awaited`, the result is its ops that have state."""
     graph = tf.compat.v1.get_default_graph()
     before = graph.num_operations()
     results = joint.run(mesh, [known[x.ref()] for x in joint.inputs])
     known.update({x.ref(): list(parts) for x, parts in zip(joint.outputs, results)})
-    made = graph.get_operations()[before:] if joint.schedules else []
+    made = graph.get_operations()[before:] if is_awaited else []
     return [op for op in made if func_graphs.is_stateful(op)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -18,8 +19,12 @@ from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Need, Value
 
 _FEW = 256  # With no more elements than this, every device may as well repeat an op.
-# On GPUs these add in no fixed order, so two devices may round differently.
-_ATOMIC_ON_GPUS = ("ScatterNd", "TensorScatterAdd", "TensorScatterSub", "UnsortedSegmentSum")
+# The families of ops whose GPU kernels write or add in no fixed order, so that two devices may get
+# different results from the same inputs.
+_RACES_ON_GPUS = re.compile(
+    "^(Tensor)?Scatter|Segment|Bincount|ParallelDynamicStitch|Sparse(Tensor|To)Dense|Backprop|"
+    "(BiasAdd|Dilation|Pool|Resize|Translate).*Grad"
+)
 
 
 class Unknown(Exception):
@@ -129,7 +134,8 @@ class Node:
         need = Need(self.op, lacks_rule=True)
         gathers = any(x.gathered or isinstance(x.layout, (Split, Blocks)) for x in self.inputs)
         op = self.copy([x.get(WHOLE, need) for x in self.inputs])
-        varies = self.program.options.device_type == "GPU" and self.op.type in _ATOMIC_ON_GPUS
+        on_gpus = self.program.options.device_type == "GPU"
+        varies = on_gpus and not once and bool(_RACES_ON_GPUS.search(self.op.type))
         if once or gathers or varies:
             self.program.run_once(op)
         facts = [*facts, *[None] * len(op.outputs)]

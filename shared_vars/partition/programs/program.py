@@ -18,6 +18,9 @@ import tensorflow as tf
 from shared_vars._tf import graph_pieces
 from shared_vars.partition.programs.share import Share
 
+# Stands for all resources. An op that writes it keeps its place among all reads and writes.
+ANY: Any = object()
+
 
 class Phase(enum.IntEnum):
     """A program runs in rounds, and each round has these phases in this order."""
@@ -67,7 +70,7 @@ class Exchange:
     """One tensor's way between the replicas.
 
     Attributes:
-        kind: "sum", "gather", "sparse gradient", "broadcast" or "notes".
+        kind: "sum", "gather", "sparse gradient", "broadcast", or the workers' "message".
         inputs: The tensor. A gather's has no borrowed row.
         cause: The op of the one-device graph that needs the result.
         axis: The axis along which the replicas' tensors are joined, or None if they are added.
@@ -92,7 +95,7 @@ class ProgramOptions:
         device_type: The replicas' kind of device.
         workers: How many processes the replicas are in.
         compiled: Whether XLA is to compile the replicas' ops.
-        split_containers: Whether lists, optionals and kernels' notes may hold a replica's rows.
+        split_containers: Whether lists, optionals and reserved outputs may hold a replica's rows.
     """
 
     device_type: str = "CPU"
@@ -176,26 +179,28 @@ class Program:
 
         A write also follows every effect outside resources, such as a failed assertion.
         """
-        used = [*reads, *writes, *([None] if writes else [])]
+        used = [*reads, *writes, ANY, *([None] if writes else [])]
         earlier = [self._last_write[x] for x in used if x in self._last_write]
-        for resource in reads:
+        for resource in (*reads, ANY):
             self._reads_since[resource].append(node)
         for resource in writes:
             earlier += self._reads_since.pop(resource, ())
             self._last_write[resource] = node
+        if ANY in writes:
+            self._last_write = dict.fromkeys(self._last_write, node)
         self.after[node] = [x for x in dict.fromkeys(earlier) if x is not node]
         self.reads.update(reads)
         self.writes.update(writes)
         if writes:
             self.effects.append(node)
-        if any(x is not None and x.copies is None for x in used):
+        if any(x is not None and x is not ANY and x.copies is None for x in used):
             self.uses_unmirrored.add(node)
         if None in writes:
             self.unordered_by_resources.add(node)
 
     def last_write(self, resource: Any) -> Any:
         """The op or step that has changed `resource` last, so far, or None."""
-        return self._last_write.get(resource)
+        return self._last_write.get(resource, self._last_write.get(ANY))
 
     def delay(self, step: Joint, tensor: Any) -> None:
         """Gives an earlier step one more input, which must not depend on that step."""

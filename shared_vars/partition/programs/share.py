@@ -21,7 +21,8 @@ class Share:
     Attributes:
         total: The rows of the whole batch.
         rows: The rows that this replica answers for.
-        held: The rows that it computes on: `rows`, or one if that is zero.
+        held: The rows that it computes on: `rows`, or one if that is zero. It is one even if the
+            whole batch has no rows, though there is none to borrow.
         start: The position of its first row in the batch.
         index: Its number, from 0 to `replicas` - 1.
         replicas: How many replicas there are, on all workers.
@@ -57,11 +58,13 @@ class Share:
         return rescaled(shape, axis, self.held, self.total)
 
     def unless_borrowed(self, tensor: Any, neutral: Any = None) -> Any:
-        """`tensor`, or zeros or `neutral` on a replica that has no rows. A NaN goes too."""
+        """`tensor`, or zeros or `neutral` on a replica with a borrowed row. A NaN goes too."""
         if self.rows is self.held:
             return tensor
         blank = tf.zeros_like(tensor) if neutral is None else tf.fill(tf.shape(tensor), neutral)
-        return tf.raw_ops.Select(condition=self.rows > 0, x=tensor, y=blank)
+        return tf.raw_ops.Select(
+            condition=self.rows >= tf.minimum(self.total, 1), x=tensor, y=blank
+        )
 
     def on_first_row(self, tensor: Any) -> Any:
         """`tensor` on the replica that answers for the batch's first row, and zeros elsewhere."""
@@ -88,5 +91,5 @@ def rescaled(shape: Any, axis: int, old: Any, new: Any) -> Any:
         chosen = tf.constant([at == axis for at in range(shape.shape[0])], tf.bool)
     else:  # A list's element shape can be a plain -1.
         chosen = tf.equal(tf.reshape(tf.range(tf.size(shape)), tf.shape(shape)), axis)
-    scaled = shape // tf.cast(old, shape.dtype) * tf.cast(new, shape.dtype)
+    scaled = shape // tf.cast(tf.maximum(old, 1), shape.dtype) * tf.cast(new, shape.dtype)
     return tf.where(chosen & (shape >= 0), scaled, shape)

@@ -174,15 +174,16 @@ class Value:
         share = self.program.share
         dim = None if self.dims is None else self.dims[axis]
         each: Any = sizes.divided(dim, share.batch_dim)
+        held = share.held if isinstance(share.total, int) else tf.minimum(share.held, share.total)
         if isinstance(each, int):
-            return _cut(whole, axis, _times(share.start, each), _times(share.held, each))
+            return _cut(whole, axis, _times(share.start, each), _times(held, each))
         length = tf.shape(whole)[axis]
         broadcasts = tf.equal(length, 1)
         rows = tf.where(broadcasts, 1, share.total)
         # This fails as one device would, if the length fits neither the batch nor broadcasting.
         each = tf.shape(tf.reshape(tf.zeros([length], tf.bool), [rows, -1]))[1]
         start = tf.where(broadcasts, 0, share.start * each)
-        return _cut(whole, axis, start, tf.where(broadcasts, 1, share.held * each))
+        return _cut(whole, axis, start, tf.where(broadcasts, 1, held * each))
 
     def _real_rows(self, tensor: Any, axis: int) -> Any:
         share = self.program.share

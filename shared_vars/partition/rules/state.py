@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,18 +11,19 @@ from shared_vars._tf import func_graphs, graph_pieces
 from shared_vars.partition.programs.facts import Facts
 from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Split
 from shared_vars.partition.programs.nodes import CannotPartition, Node
-from shared_vars.partition.programs.program import Joint
+from shared_vars.partition.programs.program import ANY, Program
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules import indexing, signatures
 from shared_vars.partition.rules.signatures import Signature, letters, rule
 
 # With equal inputs, these leave equal copies equal.
 _ON_EACH_COPY = (
-    *("Assign", "DisableCopyOnRead", "ResourceApply", "ResourceGather", "ResourceScatter"),
-    *("ResourceSparseApply", "ResourceStridedSliceAssign", "RngReadAndSkip", "VariableShape"),
-    "VarIsInitializedOp",
+    *("Assign", "DisableCopyOnRead", "ResourceApply", "ResourceGather"),
+    *("ResourceStridedSliceAssign", "RngReadAndSkip", "VariableShape", "VarIsInitializedOp"),
 )
-_ATOMIC_SCATTERS = ("ResourceScatterAdd", "ResourceScatterSub")
+# These change only the places that their input "indices" names. If it names one twice, the writes
+# race, on CPUs too. So they run on the first copy, and the others take its values of those places.
+_BY_INDEX = ("ResourceScatter", "ResourceSparseApply")
 _TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
 
 
@@ -38,49 +37,14 @@ class Copies(enum.Enum):
     LOST = "not known, since a cond or a loop chose the resource"
 
 
-@dataclasses.dataclass(frozen=True)
-class HandedOver:
-    """Work on all devices' variables that the graph leaves to its caller, as an optimizer's step.
-
-    Attributes:
-        devices: For each tensor, the position of the device that needs it.
-        run: Is given the whole tensors, and builds the work in the caller's graph.
-    """
-
-    devices: Sequence[int]
-    run: Callable[[list[Any]], None]
-
-
-def hand_over(update: HandedOver, tensors: Sequence[Any], handles: Sequence[Any]) -> None:
-    """Leaves an op in the graph that stands for `update`. It fails if it is ever run.
-
-    `handles` are those of the variables that the update reads or writes.
-    """
-    op = tf.raw_ops.Assert(condition=False, data=[*tensors, *handles])
-    op.shared_vars_update = update
-
-
 @rule("Assert")
 def _assert(node: Node) -> list[Value]:
-    update = getattr(node.op, "shared_vars_update", None)
-    if update is None:
-        # What it would print is not worth a gather, so it shows this replica's part.
-        shown = [
-            x.get(x.layout if isinstance(x.layout, Split) else WHOLE, node.need)
-            for x in node.inputs[1:]
-        ]
-        node.program.order(node.copy([node.whole(0), *shown]), (), [None])
-        return []
-    count = len(update.devices)
-    tensors, handles = node.inputs[1 : 1 + count], node.inputs[1 + count :]
-
-    def run(mesh: Any, parts: list[list[Any]]) -> list[list[Any]]:
-        update.run([x[device] for x, device in zip(parts, update.devices)])
-        return []
-
-    joint = Joint([x.get(WHOLE, Need(node.op, at)) for x, at in zip(tensors, update.devices)], run)
-    node.program.add(joint, [])
-    node.program.order(joint, (), set(handles))
+    # What it would print is not worth a gather, so it shows this replica's share.
+    shown = [
+        x.get(x.layout if isinstance(x.layout, Split) else WHOLE, node.need)
+        for x in node.inputs[1:]
+    ]
+    node.program.order(node.copy([node.whole(0), *shown]), (), [None])
     return []
 
 
@@ -102,8 +66,7 @@ def _read(node: Node) -> list[Value]:
 def _value_of(node: Node, variable: Value) -> Value:
     program, copies = node.program, _copies(variable)
     dtype = node.attr("dtype") if node.op.type == "ReadVariableOp" else _dtype_in(variable)
-    tensor = tf.raw_ops.ReadVariableOp(resource=variable.forms[WHOLE], dtype=dtype)
-    program.order(tensor.op, [variable], ())
+    tensor = _read_copy(program, variable, dtype)
     if copies is Copies.AVERAGED and dtype.is_floating:
         return Value(program, dtype, Facts(), PARTIAL, tensor / program.share.replicas)
     value = Value(program, dtype, Facts(), PARTIAL if copies is Copies.SUMMED else WHOLE, tensor)
@@ -111,6 +74,12 @@ def _value_of(node: Node, variable: Value) -> Value:
         return value
     program.run_once(tensor.op)
     return node.from_chief(value)
+
+
+def _read_copy(program: Program, variable: Value, dtype: tf.DType) -> Any:
+    tensor = tf.raw_ops.ReadVariableOp(resource=variable.forms[WHOLE], dtype=dtype)
+    program.order(tensor.op, [variable], ())
+    return tensor
 
 
 def _dtype_in(variable: Value) -> tf.DType:
@@ -168,17 +137,32 @@ def _look_up(node: Node, signature: Signature) -> list[Value] | None:
     return [value]
 
 
-def _copy_rows_from_first(node: Node, variable: Value) -> None:
-    """After a scatter that GPUs round in no fixed way, all copies take the first one's rows."""
-    program, handle, indices = node.program, variable.forms[WHOLE], node.whole(1)
-    rows = tf.raw_ops.ResourceGather(resource=handle, indices=indices, dtype=_dtype_in(variable))
-    program.run_once(rows.op)
-    program.order(rows.op, [variable], ())
-    value = node.from_chief(Value(program, rows.dtype, Facts(), WHOLE, rows))
-    op = tf.raw_ops.ResourceScatterUpdate(
-        resource=handle, indices=indices, updates=value.forms[WHOLE]
-    )
+def _copy_from_first(node: Node, variable: Value) -> None:
+    """After an op has changed the first copy alone, the others take what it may have changed."""
+    program, kind, dtype = node.program, node.op.type, _dtype_in(variable)
+
+    def firsts(tensor: Any) -> Value:
+        program.run_once(tensor.op)
+        program.order(tensor.op, [variable], ())
+        return node.from_chief(Value(program, dtype, Facts(), WHOLE, tensor))
+
+    handle, raw = variable.forms[WHOLE], tf.raw_ops
+    if not kind.startswith(_BY_INDEX) or variable.copies is not Copies.EQUAL:
+        _assign_whole(node, variable, firsts(raw.ReadVariableOp(resource=handle, dtype=dtype)))
+        return
+    indices = node.whole([x.name for x in node.op.op_def.input_arg].index("indices"))
+    if "ScatterNd" in kind:
+        value = firsts(raw.ResourceGatherNd(resource=handle, indices=indices, dtype=dtype))
+        op = raw.ResourceScatterNdUpdate(ref=handle, indices=indices, updates=value.forms[WHOLE])
+    else:
+        value = firsts(raw.ResourceGather(resource=handle, indices=indices, dtype=dtype))
+        op = raw.ResourceScatterUpdate(resource=handle, indices=indices, updates=value.forms[WHOLE])
     program.order(op, (), [variable])
+
+
+def _assign_whole(node: Node, variable: Value, value: Value) -> None:
+    layout = PARTIAL if variable.copies is Copies.SUMMED else WHOLE
+    _assign(node, variable, value.get(layout, node.need))
 
 
 def run_with_state(node: Node) -> list[Value]:
@@ -199,24 +183,17 @@ def run_with_state(node: Node) -> list[Value]:
     else:
         results = [node.from_chief(x) for x in node.run_whole(once=True)]
         op = node.copied
-    # A resource that the graph makes may be one that it has another handle to.
-    is_unknown = not resources or any(x.origin is not None for x in resources)
     if kind in func_graphs.UNORDERED_RANDOM_OPS:
         return results
-    program.order(op, set(resources) - writes, writes | ({None} if is_unknown else set()))
-    if everywhere and program.options.device_type == "GPU" and kind in _ATOMIC_SCATTERS:
-        _copy_rows_from_first(node, resources[0])
+    # Python code and a dataset's functions can use any variable without taking its handle. And a
+    # resource that the graph makes may be one that it has another handle to.
+    is_unknown = not resources or any(x.origin is not None for x in resources)
+    is_unknown = is_unknown or "PyFunc" in kind or "Iterator" in kind
+    program.order(op, set(resources) - writes, writes | ({None, ANY} if is_unknown else set()))
     for variable in resources:
-        is_stale = not everywhere and variable.copies and variable in writes
-        if is_stale or variable.copies is Copies.SUMMED:
-            tensor = tf.raw_ops.ReadVariableOp(
-                resource=variable.forms[WHOLE], dtype=_dtype_in(variable)
-            )
-            program.order(tensor.op, [variable], ())
-            value = Value(program, tensor.dtype, Facts(), WHOLE, tensor)
-            if is_stale:
-                program.run_once(tensor.op)
-                value = node.from_chief(value)
-            layout = PARTIAL if variable.copies is Copies.SUMMED else WHOLE
-            _assign(node, variable, value.get(layout, node.need))
+        if variable.copies and variable in writes and not everywhere:
+            _copy_from_first(node, variable)
+        elif variable.copies is Copies.SUMMED:  # Each copy holds the whole value now.
+            tensor = _read_copy(program, variable, _dtype_in(variable))
+            _assign_whole(node, variable, Value(program, tensor.dtype, Facts(), WHOLE, tensor))
     return results
