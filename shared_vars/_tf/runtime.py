@@ -151,6 +151,6 @@ _IDENTIFY_BY_HANDLE = (
 def is_asked_for_identity() -> bool:
     """In a `handle` property, whether the caller only wants to know which variable this is."""
     frame: Any = sys._getframe(1)
-    while frame.f_code.co_name == "handle":  # Keras's variables pass the question on.
+    while frame.f_code.co_name in ("handle", "__getattr__"):  # Keras's wrappers pass it on.
         frame = frame.f_back
     return frame.f_globals.get("__name__", "").startswith(_IDENTIFY_BY_HANDLE)

@@ -58,6 +58,7 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     with (
         keras_optimizers.creating_variables(optimizer),
         restoring,
+        _mirroring_other_state(optimizer),
         _explaining_unset_weights(optimizer),
     ):
         if packer.reason(optimizer) is None and variables is not None:
@@ -66,6 +67,14 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
             build(*args, **kwargs)
     checkpoints.check_deferred_restore(optimizer)
     return None
+
+
+def _mirroring_other_state(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """Only a sharded variable's slots are sharded. The rule for any other runs on each copy."""
+    counter = keras_optimizers.backing(keras_optimizers.state(optimizer)[0])
+    if not getattr(settings_of(keras_optimizers.strategy_of(optimizer)), "shard", False):
+        return contextlib.nullcontext()
+    return tf.variable_creator_scope(lambda make, **x: make(**{"colocate_with": counter, **x}))
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ class Packer:
             is_sharded = rules.any_sharded([value])
             reason = reason or ("it is sharded" if is_sharded else None)
             shape_key = () if reason else layout.stacking_key(tuple(value.shape))
-            parts = () if cut is None else cut.part_bytes(value.dtype)
+            parts = () if cut is None else cut.shard_bytes(value.dtype)
             candidates.append(Candidate(nbytes(value), kind, reason, shape_key, parts, is_sharded))
         no_owners = self.owner_reason(optimizer, variables) is not None
         return make_plan(

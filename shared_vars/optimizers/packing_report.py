@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from shared_vars._tf import keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
@@ -39,8 +41,8 @@ class Skip:
 
 
 @dataclasses.dataclass(frozen=True)
-class Parts:
-    """A variable that is cut along `axis`, with the bytes of each device's part."""
+class ShardedWeight:
+    """A variable that is cut along `axis`, with the bytes of each device's shard."""
 
     variable: str
     axis: int
@@ -66,7 +68,7 @@ class PackingReport(tables.Printable):
     skipped: tuple[Skip, ...]
     devices: dict[str, DeviceLoad] = dataclasses.field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    sharded: tuple[Parts, ...] = ()
+    sharded: tuple[ShardedWeight, ...] = ()
     unsharded: tuple[Skip, ...] = ()
 
     @property
@@ -80,7 +82,7 @@ class PackingReport(tables.Printable):
         return {**tables.as_json(self), "owners": self.owners}
 
     def __str__(self) -> str:
-        if not self.total:
+        if not (self.total or self.devices):
             return "nothing is packed yet: the optimizer is not built"
         packed = sum(len(bucket.variables) for bucket in self.buckets)
         lines = [f"packed {packed} of {self.total} variables"]
@@ -111,22 +113,30 @@ class PackingReport(tables.Printable):
 
 
 def report_of(
-    optimizer: Any, variables: Sequence[Any] = (), untrained: Sequence[Any] = ()
+    optimizer: Any, variables: Sequence[Any] = (), weights: Sequence[Any] = ()
 ) -> PackingReport:
     """An optimizer's report. One that is not built yet reports its plan for `variables`.
 
-    Of the model's `untrained` weights, it says only whether they are sharded.
+    It also says where the model's `weights` are, whether the optimizer trains them or not.
     """
     report = _report(optimizer, variables)
+    everything = (*(keras_optimizers.trained(optimizer) or variables), *weights)
     sharded, unsharded = [], []
-    for variable in (*(keras_optimizers.trained(optimizer) or variables), *untrained):
+    held = collections.Counter(dict.fromkeys(report.devices, 0))
+    for variable in {id(backing(x)): x for x in everything}.values():
         value, name = backing(variable), _name(variable)
+        held.update({x.device: nbytes(x) for x in _on_devices(value)})
         if isinstance(value, SplitVariable):
-            sharded.append(Parts(name, value.cut.axis, value.cut.part_bytes(value.dtype)))
+            sharded.append(ShardedWeight(name, value.cut.axis, value.cut.shard_bytes(value.dtype)))
         elif reason := sharding.reason_against(value):
             unsharded.append(Skip(name, reason))
+    idle = DeviceLoad(0, 0, 0, 0 if optimizer.built else None)
+    devices = {
+        device: dataclasses.replace(report.devices.get(device, idle), weight_bytes=size)
+        for device, size in held.items()
+    }
     return dataclasses.replace(
-        report, sharded=tuple(dict.fromkeys(sharded)), unsharded=tuple(dict.fromkeys(unsharded))
+        report, devices=devices, sharded=tuple(sharded), unsharded=tuple(unsharded)
     )
 
 
@@ -148,16 +158,13 @@ def _report(optimizer: Any, variables: Sequence[Any]) -> PackingReport:
     else:
         plan = tuple(store.unit for store in packer.stores) or packer.plan(optimizer, variables)
 
-    strategy = keras_optimizers.strategy_of(optimizer)
     names = list(map(_name, variables))
     rows = keras_optimizers.slots(optimizer).values()
     buckets, skipped = [], {}
     loads: dict[str, list[Any]] = {}
     for unit in plan:
         first = values[unit.members[0]]
-        is_sharded = isinstance(first, SplitVariable)
-        copies = first.parts if is_sharded else strategy.experimental_local_results(first)
-        devices = tuple(copy.device for copy in copies)
+        devices = tuple(x.device for x in _on_devices(first))
         owner = None if unit.owner is None else devices[unit.owner]
         if unit.is_bucket:
             members = tuple(names[at] for at in unit.members)
@@ -173,10 +180,9 @@ def _report(optimizer: Any, variables: Sequence[Any]) -> PackingReport:
             if unit.is_part and owner != device:
                 continue
             updates = owner in (None, device)
-            held = unit.nbytes if unit.is_bucket else _bytes_on(position, first, True)
             work = (len(unit.members), unit.nbytes) if updates else (0, 0)
             kept = sum(_bytes_on(position, slot, updates) for slot in slots)
-            loads.setdefault(device, []).append((held, *work, kept))
+            loads.setdefault(device, []).append((0, *work, kept))
 
     no_owners = None if refusal else packer.owner_reason(optimizer, variables)
     return PackingReport(
@@ -188,11 +194,18 @@ def _report(optimizer: Any, variables: Sequence[Any]) -> PackingReport:
     )
 
 
+def _on_devices(value: Any) -> Sequence[Any]:
+    """The real variables behind one: its shards, its copies, or itself."""
+    if isinstance(value, SplitVariable):
+        return value.shards
+    return value.values if isinstance(value, tf.distribute.DistributedValues) else [value]
+
+
 def _bytes_on(position: int, value: Any, has_whole: bool) -> int:
     """What one device holds of a variable. `has_whole` decides for one that is not in parts."""
     storage = value.storage if isinstance(value, SlotView) else value
     if isinstance(storage, SplitVariable):
-        return nbytes(storage.parts[position])
+        return nbytes(storage.shards[position])
     return nbytes(value) if has_whole else 0
 
 

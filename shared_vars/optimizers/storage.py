@@ -147,16 +147,16 @@ class Store:
         value, owner = self._values[0], self.unit.owner or 0
         self.cut = cast(Cut, rules.cut_for_update(value, self._strategy))
         if self.is_sharded:
-            part = value.parts[owner]
+            part = value.shards[owner]
         else:
-            shape = self.cut.part_shape(owner)
+            shape = self.cut.shard_shape(owner)
             part = self._new_variable("part_values", lambda: tf.zeros(shape, value.dtype))
         self.target = keras_optimizers.as_keras(optimizer, part)
         self.slots = {}
         for name, slot in slots.items():
             storage = backing(slot).storage if owner else self._shard(slot, self.cut)
             self._slots_in_parts.append(storage)
-            self.slots[name] = keras_optimizers.as_keras(optimizer, storage.parts[owner])
+            self.slots[name] = keras_optimizers.as_keras(optimizer, storage.shards[owner])
 
     def _shard(self, slot: Any, cut: Any) -> SplitVariable:
         with tf.device(host_of(self._strategy)):
@@ -202,10 +202,13 @@ class Store:
 def mirror(optimizer: Any, variables: Sequence[Any]) -> None:
     """Gives each of these Keras variables the storage that the strategy would have given it."""
     strategy = keras_optimizers.strategy_of(optimizer)
+    trained, rows = keras_optimizers.trained(optimizer), keras_optimizers.slots(optimizer).values()
+    weights = {id(slot): weight for row in rows for slot, weight in zip(row, trained)}
     for variable in variables:
         old = backing(variable)
+        beside = backing(weights.get(id(variable), keras_optimizers.state(optimizer)[0]))
         value, name = old.read_value(), old.name.partition(":")[0]
-        with strategy.scope():
+        with strategy.scope(), strategy.extended.colocate_vars_with(beside):
             new = tf.Variable(
                 value, trainable=old.trainable, name=name, aggregation=old.aggregation
             )

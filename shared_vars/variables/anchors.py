@@ -1,5 +1,5 @@
 # ruff: noqa: SLF001
-"""Handles without a value, by which tapes and graphs know a variable that lies in parts."""
+"""Handles without a value, by which tapes and graphs know a sharded variable."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def is_left_to_partitioner(strategy: Any) -> bool:
 
 
 def variable_of(handle: Any) -> Any:
-    """The variable whose anchor or part has this handle, or None."""
+    """The variable whose anchor or shard has this handle, or None."""
     owner = getattr(handle, "_sharded_variable", None)
     return owner and owner()
 
@@ -62,16 +62,17 @@ def variable_of(handle: Any) -> Any:
 def read_from(anchor: Any, value: tf.Tensor, ids: tf.Tensor | None = None) -> tf.Tensor:
     """`value`, with the gradient of a read of the anchor, or of a lookup of these `ids` in it.
 
-    `tf.custom_gradient` would keep each graph, and so the parts, until the process ends.
+    `tf.custom_gradient` would keep each graph, and so the shards, until the process ends.
     """
     if not tf.executing_eagerly():
         graph = tf.compat.v1.get_default_graph()
         with record.stop_recording(), graph.gradient_override_map({"IdentityN": _gradient_name()}):
-            # An op runs where its handle is. The value must not go there, so a scalar does.
+            # An op that takes the anchor runs on the host. It is given a scalar in place of the
+            # value, which would be copied there.
             with tf.device(anchor.device):
                 bridge = tf.identity_n([_of_any_shape(value.dtype), anchor])[0]
             value = tf.identity_n([value, bridge] if ids is None else [value, bridge, ids])[0]
-        # If it counted as a write, every later read would make this one run, needed or not.
+        # TensorFlow would take that op for a write, and run it before each later read.
         read_only = AttrValue(list=AttrValue.ListValue(i=[1]))
         bridge.op._set_attr(auto_control_deps_utils.READ_ONLY_RESOURCE_INPUTS_ATTR, read_only)
     record.record_operation("ShardedRead", [value], [anchor], lambda x: [_gradient(x, anchor, ids)])

@@ -11,38 +11,59 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf.classes import added, mix_in
+from shared_vars._tf.classes import added, is_wrapped, mix_in, wrap_method
 from shared_vars._tf.internals import dispatch
-from shared_vars.variables import anchors
+from shared_vars.variables import anchors, one_device
 
 
-def being_made() -> Any:
-    """The Keras 3 variable that is making its `tf.Variable`, or None."""
+def being_made() -> tuple[Any, Any]:
+    """The Keras 3 variable that is making its `tf.Variable`, and the nearest layer at work."""
     frame: FrameType | None = sys._getframe()
+    weight = None
     while frame is not None:
-        is_keras = frame.f_globals.get("__name__", "").startswith("keras.src.backend.tensorflow")
-        if is_keras and frame.f_code.co_name == "_initialize":
-            return frame.f_locals["self"]
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module.startswith("keras.src.backend.tensorflow") and name == "_initialize":
+            weight = frame.f_locals["self"]
+        elif weight is not None and module == "keras.src.layers.layer" and "self" in frame.f_locals:
+            return weight, frame.f_locals["self"]
         frame = frame.f_back
-    return None
+    return weight, None
+
+
+def add_weights_in_scope(layer: Any, strategy: Any) -> None:
+    """Has the strategy make the weights that a layer with sharded ones adds outside every scope.
+
+    `quantize` would otherwise put each new kernel on the first device. Keras makes some weights
+    only once an outer layer has been traced, so this covers the layers inside `layer` too.
+    """
+
+    def add_weight(_: Any, add: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if tf.distribute.has_strategy() or one_device.current() is not None:
+            return add(*args, **kwargs)
+        with strategy.scope():
+            return add(*args, **kwargs)
+
+    for each in layer._flatten_layers():
+        if not is_wrapped(each.add_weight):
+            wrap_method(each, "add_weight", add_weight)
 
 
 def specialize(weight: Any) -> None:
-    mix_in(weight, _InParts)
+    mix_in(weight, _ShardedWeight)
     _answer_shape_without_reading()
 
 
 @functools.cache
 def _answer_shape_without_reading() -> None:
     """Keras's lookup calls `tf.shape` on the table, and in an eager call that would read it."""
-    dispatch.register_dispatchable_type(_InParts)
+    dispatch.register_dispatchable_type(_ShardedWeight)
 
-    @tf.experimental.dispatch_for_api(tf.shape, {"input": _InParts})
+    @tf.experimental.dispatch_for_api(tf.shape, {"input": _ShardedWeight})
     def shape(input: Any, out_type: Any = None, name: Any = None) -> tf.Tensor:
         return tf.constant(tuple(input.shape), out_type or tf.int32)
 
 
-class _InParts:
+class _ShardedWeight:
     """For a Keras 3 variable."""
 
     def assign(self: Any, value: Any) -> Any:

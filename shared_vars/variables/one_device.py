@@ -35,10 +35,10 @@ UnliftableError = lift_to_graph.UnliftableError
 
 
 class _TracedApart:
-    """Stands for the strategy when a nested tf.function looks for a trace that it can use again.
+    """The strategy that a nested tf.function sees when it looks for a trace to use again.
 
-    The traces that it makes here use only first copies, so they must serve no other caller. With
-    this answer their key holds the current device, as a replica's does, and that device is none.
+    A trace made for one device uses only the variables' first copies, so no other caller may get
+    it. This answer adds the current device to the trace's key, and only here is there no device.
     """
 
     extended = types.SimpleNamespace(_retrace_functions_for_each_device=True)
@@ -54,14 +54,17 @@ class OneDevice:
     Attributes:
         is_traced: Whether the code is being traced. It then uses each variable's first copy.
         variables_made: How many variables it has made.
+        first_copies_used: By id, the mirrored variables whose first copy a raw op may have changed
+            with no partitioner to repeat that, as tf_keras's legacy optimizers do in an eager step.
     """
 
     cross_replica_context = None
 
-    def __init__(self, strategy: Any, on_question: Callable[[str], None] | None) -> None:
+    def __init__(self, strategy: Any, on_question: Callable[[str], None] | None = None) -> None:
         self.real_strategy, self._on_question = strategy, on_question
         self.is_traced = False
         self.variables_made = 0
+        self.first_copies_used: dict[int, Any] = {}
 
     @property
     def strategy(self) -> Any:
@@ -96,7 +99,13 @@ class OneDevice:
     def scope(self) -> Iterator[None]:
         """No strategy seems to be current here, but new variables belong to the real one."""
         with _mode(self), tf.variable_creator_scope(self.create_variable):
-            yield
+            try:
+                yield
+            finally:
+                while self.first_copies_used:
+                    _, variable = self.first_copies_used.popitem()
+                    if variable.synchronization != tf.VariableSynchronization.ON_READ:
+                        variable.assign(variable.values[0].read_value())
 
     def trace(self, name: str, fn: Callable[..., Any], specs: Sequence[Any]) -> Any:
         """The FuncGraph of `fn`. Its inputs are the arguments' tensors, and then its captures."""

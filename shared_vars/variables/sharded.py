@@ -1,4 +1,4 @@
-"""A variable of which each device holds one part."""
+"""A variable of which each device holds one shard."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from shared_vars.variables.cuts import Cut
 
 
 class SplitVariable(virtual.VirtualVariable):
-    """A read joins the parts, a lookup asks each for its rows, and a write cuts the value up.
+    """A read joins the shards, a lookup asks each for its rows, and a write cuts the value up.
 
     Its `handle` is an anchor: it has no value, and gives tapes one source to watch. A trace for one
-    device has plain ops on that handle, and the partitioner puts ops on the parts in their place.
+    device has plain ops on that handle, and the partitioner puts ops on the shards in their place.
     tf_keras would take a class named ShardedVariable for a list of variables.
 
     Attributes:
-        cut: Which part of the value each device has.
-        parts: The real variables, by device.
+        cut: Which shard of the value each device has.
+        shards: The real variables, by device.
     """
 
     def __init__(
@@ -33,20 +33,25 @@ class SplitVariable(virtual.VirtualVariable):
         name: str,
         trainable: bool = False,
         constraint: Any = None,
+        synchronization: Any = tf.VariableSynchronization.AUTO,
     ) -> None:
         devices = strategy.extended.worker_devices
         with tf.device(host_of(strategy)):
             pieces = cut.split(value)
         self.cut, self._trainable, self._constraint = cut, trainable, constraint
-        self.parts = tuple(
-            self._new_part(piece, f"{name}/part_{at}", device)
+        self._synchronization = synchronization
+        self.shards = tuple(
+            self._new_shard(piece, f"{name}/shard_{at}", device)
             for at, (piece, device) in enumerate(zip(pieces, devices))
         )
-        super().__init__(self.parts[0], cut.shape, f"{name}:0", strategy)
+        with tf.name_scope(name) as scope:
+            super().__init__(self.shards[0], cut.shape, f"{scope.rstrip('/')}:0", strategy)
         self._anchor = anchors.new_anchor(self, host_of(strategy))
 
     trainable = property(lambda self: self._trainable)
     constraint = property(lambda self: self._constraint)
+    synchronization = property(lambda self: self._synchronization)
+    parts = property(lambda self: self.shards)
 
     @property
     def handle(self) -> Any:
@@ -66,7 +71,7 @@ class SplitVariable(virtual.VirtualVariable):
         if anchors.is_left_to_partitioner(self.strategy):
             return tf.raw_ops.ReadVariableOp(resource=anchor, dtype=self.dtype)
         with self._on_host_unless_placed():
-            return anchors.read_from(anchor, self.cut.join(self.read_parts()))
+            return anchors.read_from(anchor, self.cut.join(self.read_shards()))
 
     def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
         if distribute.is_exporting():
@@ -88,7 +93,7 @@ class SplitVariable(virtual.VirtualVariable):
             )
         else:
             with self._on_host_unless_placed():
-                self.write_parts(self.cut.split(value))
+                self.write_shards(self.cut.split(value))
 
     def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
         args, kwargs = distribute.select(0, (args, kwargs))
@@ -96,22 +101,30 @@ class SplitVariable(virtual.VirtualVariable):
         result = None if result is self else result  # Callers would read it to wait for it.
         return result if group else [result]
 
-    def numpy(self) -> Any:
-        with tf.device(host_of(self.strategy)):
-            return self.cut.join(self.read_parts()).numpy()
+    def checked(self, value: Any) -> tf.Tensor:
+        with self._on_host_unless_placed():
+            return super().checked(value)
 
-    def read_parts(self) -> list[tf.Tensor]:
-        """Each part's value, on its own device."""
+    def numpy(self) -> Any:
+        if not tf.executing_eagerly():
+            return self.storage.numpy()  # This raises a plain variable's error.
+        with tf.device(host_of(self.strategy)):
+            return self.cut.join(self.read_shards()).numpy()
+
+    def read_shards(self) -> list[tf.Tensor]:
+        """Each shard's value, on its own device."""
         values = []
-        for part in self.parts:
-            with tf.device(part.device):
-                values.append(tf.raw_ops.ReadVariableOp(resource=part.handle, dtype=self.dtype))
+        for shard in self.shards:
+            with tf.device(shard.device):
+                values.append(tf.raw_ops.ReadVariableOp(resource=shard.handle, dtype=self.dtype))
         return values
 
-    def write_parts(self, values: Sequence[tf.Tensor]) -> None:
-        for part, value in zip(self.parts, values):
-            with tf.device(part.device):
-                virtual.assign_here(part, value)
+    def write_shards(self, values: Sequence[tf.Tensor]) -> None:
+        for shard, value in zip(self.shards, values):
+            with tf.device(shard.device):
+                virtual.assign_here(shard, value)
+
+    read_parts, write_parts = read_shards, write_shards
 
     def look_up(self, ids: tf.Tensor) -> tf.Tensor:
         """These rows, on the current device. Each crosses once, however often it is asked for."""
@@ -119,11 +132,9 @@ class SplitVariable(virtual.VirtualVariable):
         distinct, repeats = tf.unique(flat if flat.dtype == tf.int32 else tf.cast(flat, tf.int64))
         places, rows = ([], [distinct] * cut.count) if cut.axis else cut.route(distinct)
         found = []
-        for part, own in zip(self.parts, rows):
-            with tf.device(part.device):
-                found.append(
-                    tf.raw_ops.ResourceGather(resource=part.handle, indices=own, dtype=self.dtype)
-                )
+        for shard, own in zip(self.shards, rows):
+            with tf.device(shard.device):
+                found.append(_rows_of(shard, own))
         if not cut.axis:
             repeats = tf.gather(tf.math.invert_permutation(tf.concat(places, 0)), repeats)
         result = tf.gather(cut.join(found), tf.reshape(repeats, tf.shape(ids)))
@@ -133,10 +144,10 @@ class SplitVariable(virtual.VirtualVariable):
     def is_anchor(self, handle: Any) -> bool:
         return handle is self._anchor
 
-    def _new_part(self, value: tf.Tensor, name: str, device: str) -> tf.Variable:
-        part = virtual.plain_variable(lambda: value, name, device)
-        anchors.link(part.handle, self)
-        return part
+    def _new_shard(self, value: tf.Tensor, name: str, device: str) -> tf.Variable:
+        shard = virtual.plain_variable(lambda: value, name, device)
+        anchors.link(shard.handle, self)
+        return shard
 
     def _watched_anchor(self) -> Any:
         func_graphs.watch(self)
@@ -147,6 +158,12 @@ class SplitVariable(virtual.VirtualVariable):
         if anchors.is_eager_without_device():
             return tf.device(host_of(self.strategy))
         return contextlib.nullcontext()
+
+
+def _rows_of(shard: tf.Variable, rows: tf.Tensor) -> tf.Tensor:
+    if shard.dtype.name.startswith("float8"):  # ResourceGather has no kernel for these.
+        return tf.gather(tf.raw_ops.ReadVariableOp(resource=shard.handle, dtype=shard.dtype), rows)
+    return tf.raw_ops.ResourceGather(resource=shard.handle, indices=rows, dtype=shard.dtype)
 
 
 def host_of(strategy: Any) -> str:

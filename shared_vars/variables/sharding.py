@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import distribute
-from shared_vars.variables import keras_weights, one_device
+from shared_vars.variables import keras_weights, mirrored_variables, one_device
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable, host_of
 
@@ -17,10 +17,10 @@ SMALLEST_BYTES = 256 * 1024  # A smaller variable saves less than its gathers co
 
 def create(strategy: Any, mirror: Callable[..., Any], **arguments: Any) -> Any:
     """A sharded variable if it is large and can be one, or else what `mirror` makes of it."""
-    weight = keras_weights.being_made()
     shape, dtype = tf.TensorShape(arguments.get("shape")), arguments.get("dtype")
     if dtype is not None and shape.is_fully_defined() and not is_large(shape, tf.as_dtype(dtype)):
         return mirror(**arguments)
+    weight, layer = keras_weights.being_made()
     reason = _reason_in_arguments(strategy, arguments, weight is not None)
     if reason is None:
         with tf.init_scope(), one_device.stop_recording(), tf.device(host_of(strategy)):
@@ -30,9 +30,11 @@ def create(strategy: Any, mirror: Callable[..., Any], **arguments: Any) -> Any:
             if cut is not None and reason is None and is_large(value.shape, value.dtype):
                 if weight is not None:
                     keras_weights.specialize(weight)
+                if layer is not None:
+                    keras_weights.add_weights_in_scope(layer, strategy)
                 return _sharded(strategy, cut, arguments)
     variable = mirror(**arguments)
-    variable.shared_vars_unsharded = reason
+    mirrored_variables.specialize(variable, reason)
     return variable
 
 
@@ -42,7 +44,7 @@ def is_large(shape: tf.TensorShape, dtype: tf.DType) -> bool:
 
 def reason_against(variable: tf.Variable) -> str | None:
     """Why a large variable that was made with shard=True is mirrored."""
-    reason = getattr(variable, "shared_vars_unsharded", None)
+    reason = getattr(variable, "why_not_sharded", None)
     is_small = variable.shape.is_fully_defined() and not is_large(variable.shape, variable.dtype)
     return None if is_small else reason
 
@@ -57,8 +59,6 @@ def _reason_in_arguments(strategy: Any, arguments: dict[str, Any], by_keras: boo
         return "it aggregates the replicas' writes"
     if beside is not None and not isinstance(beside, SplitVariable):
         return "it is placed with a variable that is not sharded"
-    if beside is None and arguments.get("trainable") is False:
-        return "it was made with trainable=False, so each replica may keep its own state in it"
     if value is None:
         return "it is loaded from a SavedModel, whose functions need all of it"
     if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -69,7 +69,9 @@ def _reason_in_arguments(strategy: Any, arguments: dict[str, Any], by_keras: boo
 
 
 def _reason_in_value(value: tf.Tensor, shape: Any, cut: Cut | None) -> str | None:
-    if not value.dtype.is_floating:
+    is_number = value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_complex
+    # TensorFlow cannot concatenate 4-bit integers. Keras packs two of them into each int8.
+    if not (is_number or value.dtype.is_bool) or value.dtype.name.endswith(("int2", "int4")):
         return f"its dtype is {value.dtype.name}"
     if shape is not None and tf.TensorShape(shape) != value.shape:
         return "its shape is not fixed"
@@ -87,4 +89,6 @@ def _first_value(arguments: dict[str, Any]) -> tf.Tensor:
 def _sharded(strategy: Any, cut: Cut, arguments: dict[str, Any]) -> SplitVariable:
     value = distribute.agreed_value(strategy.extended, host_of(strategy), arguments)
     name, trainable = arguments.get("name") or "Variable", arguments.get("trainable") is not False
-    return SplitVariable(strategy, value, cut, name, trainable, arguments.get("constraint"))
+    synchronization = arguments.get("synchronization") or tf.VariableSynchronization.AUTO
+    constraint = arguments.get("constraint")
+    return SplitVariable(strategy, value, cut, name, trainable, constraint, synchronization)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf.internals import context, resource_variable_ops
+from shared_vars._tf.internals import context, resource_variable_ops, saveable_object
 
 _VALUE_KEY = "VARIABLE_VALUE"
 
@@ -32,7 +32,7 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         self.strategy = strategy
         self._exported: tf.Variable | None = None
         self._shape = tf.TensorShape(shape)
-        self._name = name
+        self._handle_name = name
         self._unique_id = object()  # Keras optimizers tell variables apart by this.
 
     def read(self) -> tf.Tensor:
@@ -45,7 +45,7 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         """What `strategy.extended.update` does for this variable."""
         raise NotImplementedError
 
-    name = property(lambda self: self._name)
+    name = property(lambda self: self._handle_name)
     shape = property(lambda self: self._shape)
     dtype = property(lambda self: self.storage.dtype)
     device = property(lambda self: self.storage.device)
@@ -56,6 +56,8 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
     aggregation = property(lambda self: self.storage.aggregation)
     constraint = property(lambda self: None)
     initializer = property(lambda self: None)
+    initial_value = property(lambda self: self.storage.initial_value)
+    create = property(lambda self: self.storage.create)
     _distribute_strategy = property(lambda self: self.strategy)
     _devices = property(lambda self: self.strategy.extended.worker_devices)
     _id = property(lambda self: self.handle._id)  # A tape asks for this if it finds no handle.
@@ -103,8 +105,16 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
     def value(self) -> tf.Tensor:
         return self.read()
 
-    def read_value(self) -> tf.Tensor:
-        return self.read()
+    read_value = read_value_no_copy = value
+
+    def set_shape(self, shape: Any) -> None:
+        self._shape.assert_is_compatible_with(shape)
+
+    def eval(self, session: Any = None) -> Any:
+        return self.storage.eval(session)
+
+    def to_proto(self, export_scope: Any = None) -> Any:
+        return self.storage.to_proto(export_scope)
 
     def is_initialized(self, name: Any = None) -> tf.Tensor:
         return self.storage.is_initialized(name)
@@ -122,15 +132,22 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
             )
         return value if value.shape.is_fully_defined() else tf.ensure_shape(value, self.shape)
 
-    def assign(self, value: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
+    def assign(
+        self, value: Any, use_locking: Any = None, name: Any = None, read_value: bool = True
+    ) -> Any:
         self.write(self.checked(value))
-        return self
+        return self if read_value else tf.no_op()
 
-    def assign_add(self, delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self.assign(self.read() + self.checked(delta))
+    def assign_add(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.assign(self.read() + self.checked(delta), *args, **kwargs)
 
-    def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self.assign(self.read() - self.checked(delta))
+    def assign_sub(self, delta: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.assign(self.read() - self.checked(delta), *args, **kwargs)
+
+    def count_up_to(self, limit: int) -> tf.Tensor:
+        before = self.storage.count_up_to(limit)
+        self.assign(before + 1)
+        return before
 
     def scatter_add(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
         return self._scatter(tf.tensor_scatter_nd_add, sparse_delta)
@@ -145,13 +162,21 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         return self._scatter(tf.tensor_scatter_nd_max, sparse_delta)
 
     def scatter_mul(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self.assign(self.read() * self._row_products(sparse_delta))
+        return self._scale_rows(tf.multiply, sparse_delta)
 
     def scatter_div(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self.assign(self.read() / self._row_products(sparse_delta))
+        return self._scale_rows(tf.divide, sparse_delta)
 
     def scatter_update(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
         return self._scatter(tf.tensor_scatter_nd_update, sparse_delta)
+
+    def batch_scatter_update(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> Any:
+        values, last = self._values_of(sparse_delta), tf.cast(sparse_delta.indices, tf.int64)
+        leading = tf.where(tf.ones_like(last, tf.bool))[:, :-1]
+        places = tf.concat([leading, tf.reshape(last, [-1, 1])], 1)
+        return self.scatter_nd_update(
+            places, tf.reshape(values, [-1, *self.shape[last.shape.rank :]])
+        )
 
     def scatter_nd_add(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
         return self.assign(tf.tensor_scatter_nd_add(self.read(), indices, updates))
@@ -175,13 +200,19 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         return tf.gather(self.read(), indices)
 
     def _scatter(self, op: Any, rows: tf.IndexedSlices) -> VirtualVariable:
-        return self.assign(op(self.read(), tf.expand_dims(rows.indices, -1), self._values_of(rows)))
+        values = self._values_of(rows)
+        return self.assign(op(self.read(), tf.expand_dims(rows.indices, -1), values))
 
-    def _row_products(self, rows: tf.IndexedSlices) -> tf.Tensor:
-        return tf.math.unsorted_segment_prod(self._values_of(rows), rows.indices, self.shape[0])
+    def _scale_rows(self, op: Any, rows: tf.IndexedSlices) -> VirtualVariable:
+        values = self._values_of(rows)
+        factors = tf.math.unsorted_segment_prod(values, rows.indices, self.shape[0])
+        scaled = op(self.sparse_read(rows.indices), tf.gather(factors, rows.indices))
+        return self.scatter_update(tf.IndexedSlices(scaled, rows.indices))
 
     def _values_of(self, rows: tf.IndexedSlices) -> tf.Tensor:
         """A scalar stands for every element of the rows."""
+        if not isinstance(rows, tf.IndexedSlices):
+            raise TypeError(f"`sparse_delta` must be a tf.IndexedSlices, not {rows!r}.")
         values = tf.convert_to_tensor(rows.values, self.dtype)
         if values.shape.rank != 0:
             return values
@@ -193,13 +224,17 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
 
     @property
     def _shared_name(self) -> str:
-        return self._name.partition(":")[0]
+        return self._handle_name.partition(":")[0]
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         return {_VALUE_KEY: self.read()}
 
     def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> None:
         self.assign(restored_tensors[_VALUE_KEY])
+
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        """tf_keras's mixed-precision wrapper saves a variable through this older method."""
+        return {_VALUE_KEY: lambda name=self._shared_name: _Saveable(self, name)}
 
     def _copy_trackable_to_cpu(self, object_map: Any) -> None:
         if self in object_map:  # An asynchronous checkpoint keeps the copies of its first write.
@@ -232,8 +267,21 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         """A real copy on the host that no strategy mirrors."""
         with tf.init_scope(), context.eager_mode(), tf.device("CPU:0"):
             return resource_variable_ops.ResourceVariable(
-                self.read(), trainable=self.trainable, name=self._shared_name
+                self.read(),
+                trainable=self.trainable,
+                name=f"{self._shared_name}/",  # The slash keeps the current name scope out.
+                constraint=self.constraint,
             )
+
+
+class _Saveable(saveable_object.SaveableObject):
+    def __init__(self, view: VirtualVariable, name: str) -> None:
+        host = tf.DeviceSpec.from_string(view.device).replace(device_type="CPU", device_index=0)
+        spec = saveable_object.SaveSpec(view.read, "", name, view.dtype, host.to_string())
+        super().__init__(view, [spec], name)
+
+    def restore(self, restored_tensors: Any, restored_shapes: Any) -> Any:
+        return self.op.assign(restored_tensors[0], read_value=False)
 
 
 class _ByIdentity(tf.types.experimental.TraceType):

@@ -36,7 +36,7 @@ def through_checkpoint(model, strategy, folder):
 
 
 @pytest.mark.parametrize("through", [through_keras_file, through_weights_file, through_checkpoint])
-def test_from_three_parts_to_one_device_to_two_parts(through, tmp_path):
+def test_from_three_shards_to_one_device_to_two_shards(through, tmp_path):
     alone = through(with_drawn_state(sharded()), ONE_DEVICE, tmp_path)
     again = through(alone, sharded(2), tmp_path)
     assert len(shared_vars.packing_report(again).sharded) == 2
@@ -51,7 +51,7 @@ def test_a_checkpoint_that_is_read_before_the_variable_exists(tmp_path):
     with sharded().scope():
         checkpoint.weight = tf.Variable(tf.zeros([60]))
     status.assert_consumed()
-    assert checkpoint.weight.parts[2].numpy().tolist() == list(range(40, 60))
+    assert checkpoint.weight.shards[2].numpy().tolist() == list(range(40, 60))
 
 
 @pytest.mark.parametrize("save", ["export", "saved_model"])

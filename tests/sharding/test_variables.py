@@ -21,8 +21,8 @@ def variable(shape, strategy=None):
 
 def test_a_seed_gives_one_devices_weights():
     ours = make_model(sharded())
-    assert [x.shape[0] for x in ours.weights[0].value.parts] == [9, 10, 10]
-    assert [x.device[-5:] for x in ours.weights[0].value.parts] == [
+    assert [x.shape[0] for x in ours.weights[0].value.shards] == [9, 10, 10]
+    assert [x.device[-5:] for x in ours.weights[0].value.shards] == [
         f"{DEVICE_TYPE}:{at}" for at in range(3)
     ]
     assert_close(ours.get_weights(), make_model(ONE_DEVICE).get_weights(), 1e-6)
@@ -67,10 +67,10 @@ def test_raw_ops_get_no_handle():
         variable((60,)).handle  # noqa: B018
 
 
-def test_the_parts_are_freed_after_a_traced_lookup():
+def test_the_shards_are_freed_after_a_traced_lookup():
     weight = variable((29, 2))
     tf.function(weight.sparse_read)([3])
-    part = weakref.ref(weight.parts[0].handle)
+    part = weakref.ref(weight.shards[0].handle)
     del weight
     gc.collect()
     assert part() is None
@@ -98,18 +98,18 @@ def test_replicas_write_once_and_read_it_back():
 def test_the_report():
     model = make_model(sharded(), keras.optimizers.Adam)
     with sharded().scope():
-        state = model.add_weight((60,), name="state", trainable=False)
+        state = model.add_weight((60,), name="state", trainable=False, aggregation="mean")
     report = shared_vars.packing_report(model)
     assert [(x.variable, x.axis, x.part_bytes) for x in report.sharded] == [
         ("table/embeddings", 0, (72, 80, 80)),
         ("out/kernel", 1, (80, 96, 96)),
     ]
     assert [(x.weight_bytes, x.slot_bytes) for x in report.devices.values()] == [
-        (152 + 68, 2 * (152 + 68)),
-        (176 + 68, 2 * 176),
-        (176 + 68, 2 * 176),
+        (152 + 68 + 240, 2 * (152 + 68)),
+        (176 + 68 + 240, 2 * 176),
+        (176 + 68 + 240, 2 * 176),
     ]
-    assert f"not sharded: {state.path}: it was made with trainable=False" in str(report)
+    assert f"not sharded: {state.path}: it aggregates" in str(report)
     assert json.loads(json.dumps(report.as_dict()))["sharded"][1]["axis"] == 1
 
 

@@ -1,0 +1,67 @@
+"""tf_keras's models and optimizers, which Hugging Face's TensorFlow models are built on."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import shared_vars
+from tests.sharding.twins import IDS, ONE_DEVICE, TARGETS, assert_close, fit, sharded
+from tests.support import mirrored
+
+
+class Decaying(tf_keras.optimizers.legacy.Adam):
+    """It decays the variables that it picks by name, as Hugging Face's AdamWeightDecay does."""
+
+    def _resource_apply_dense(self, grad, var, apply_state=None):
+        if "out/kernel" in var.name:
+            var.assign_sub(0.1 * var)
+        return super()._resource_apply_dense(grad, var, apply_state)
+
+
+def make_model(strategy, optimizer, policy="float32", constraint=None, **options):
+    tf_keras.utils.set_random_seed(0)
+    layers, dtype = tf_keras.layers, tf_keras.mixed_precision.Policy(policy)
+    with strategy.scope():
+        ids = tf_keras.Input((2,), dtype="int32")
+        rows = layers.Flatten()(layers.Embedding(29, 2, name="table", dtype=dtype)(ids))
+        out = layers.Dense(17, name="out", dtype=dtype, kernel_constraint=constraint)
+        model = tf_keras.Model(ids, out(rows))
+        model.compile(optimizer(), "mse", **options)
+    return model
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_a_legacy_optimizer_writes_to_its_variables(run_eagerly):
+    def trained(strategy):
+        constraint = tf_keras.constraints.MaxNorm(0.3)
+        model = make_model(
+            strategy, lambda: Decaying(0.01), constraint=constraint, run_eagerly=run_eagerly
+        )
+        fit(model)
+        return model
+
+    ours = trained(mirrored(3))
+    assert_close(ours.get_weights(), trained(ONE_DEVICE).get_weights())
+    assert shared_vars.check_replicas(ours)
+
+
+def test_mixed_precision_on_sharded_weights(tmp_path):
+    ours, alone = (
+        make_model(x, lambda: tf_keras.optimizers.SGD(0.5, 0.9), "mixed_bfloat16")
+        for x in (sharded(), ONE_DEVICE)
+    )
+    assert [x.name for x in ours.weights] == [x.name for x in alone.weights]
+    assert len(ours.weights[1].shards) == 3
+    for model in (ours, alone):
+        model.fit(IDS, TARGETS, verbose=0)
+    for actual, expected in zip(ours.get_weights(), alone.get_weights()):
+        np.testing.assert_allclose(actual, expected, atol=2e-3)
+
+    for source, target, name in [(ours, alone, "a"), (ours, alone, "b.h5"), (alone, ours, "c")]:
+        source.set_weights([x + 1 for x in source.get_weights()])
+        source.save_weights(str(tmp_path / name))
+        target.load_weights(str(tmp_path / name))
+        assert_close(target.get_weights(), source.get_weights(), 0)
+    ours.save(tmp_path / "exported")
+    assert_close([tf.saved_model.load(tmp_path / "exported").variables[1]], [ours.weights[1]], 0)
