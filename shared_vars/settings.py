@@ -59,4 +59,5 @@ class Settings:
 
 def settings_of(strategy: Any) -> Settings | None:
     """The settings of one of our strategies, or None for any other strategy."""
-    return getattr(getattr(strategy, "extended", None), "shared_vars_settings", None)
+    found = getattr(getattr(strategy, "extended", None), "_settings", None)
+    return found if isinstance(found, Settings) else None

@@ -4,8 +4,6 @@ Those lookups give None or False for a name that is gone, so each is shown to fi
 """
 
 import ast
-import contextlib
-import inspect
 import re
 import sys
 import threading
@@ -24,12 +22,13 @@ from shared_vars._tf import (
     distribute,
     func_graphs,
     keras_fit,
+    keras_functions,
+    keras_layers,
     keras_optimizers,
-    keras_steps,
     keras_trainer,
-    keras_training,
+    runtime,
 )
-from shared_vars.variables import anchors, keras_weights, one_device
+from shared_vars.variables import keras_weights
 from tests.support import ROOT, devices, mirrored
 
 pytestmark = pytest.mark.quick
@@ -86,12 +85,18 @@ def test_the_trainer_is_seen_to_read_datasets_and_to_make_steps(monkeypatch):
         "predict",
     }
     for made in (model.train_function, model.test_function, model.predict_function):
-        assert keras_steps.steps_of(made).model is model
+        assert keras_functions.steps_of(made).model is model
 
 
 def test_the_steps_of_tf_keras_are_known(monkeypatch):
     steps, by_keras = recorded(monkeypatch, "step_of"), recorded(monkeypatch, "is_running_step")
     model = use(tf_keras, mirrored())
+    assert (steps, by_keras) == ([], [])  # Its functions were specialized, and never traced.
+    assert [int(x) for x in (model._train_counter, model._test_counter)] == [1, 1]
+    model.run_eagerly = True
+    for loop in (model.fit, model.evaluate, model.predict):
+        model.train_function = model.test_function = model.predict_function = None
+        loop(X, *[X] * (loop != model.predict), verbose=0)
     assert set(steps) == {(model, f"{name}_step") for name in ("train", "test", "predict")}
     assert set(by_keras) == {True}
 
@@ -206,12 +211,8 @@ ATTRIBUTES = [
     (rows, "_variant_tensor"),
     (generator_adapter, "_first_batches generator"),
     (lambda: keras.Variable(X), "_initializer _value overwrite_with_gradient"),
-    (lambda: keras.layers.Dense(1), "_loss_ids _losses"),
-    (lambda: keras.layers.SimpleRNN(1), "stateful"),
-    (lambda: tf_keras.layers.SimpleRNN(1), "stateful"),
     (keras.layers.StringLookup, "_ensure_known_vocab_size _frozen_vocab_size"),
     (tf_keras.layers.StringLookup, "_ensure_known_vocab_size _frozen_vocab_size"),
-    (lambda: keras.losses.Huber(), "_fn_kwargs fn"),
     (lambda: keras.Sequential(), "_initial_epoch _jit_compile"),
     (lambda: keras.callbacks.BackupAndRestore("unused"), "_current_epoch"),
     (lambda: optimizer(gradient_accumulation_steps=2), "_accumulated_gradients"),
@@ -219,9 +220,9 @@ ATTRIBUTES = [
     (mixed_precision_weight, "_variable"),
 ]
 # Those that the package itself sets.
-OURS = {"_copy_of", "_groups", "_iterate", "_planner", "_sharded_variable"}
+OURS = {"_copy_of", "_groups", "_iterate", "_planner", "_settings", "_sharded_variable"}
 # Those that other tests here, or in sharing/test_private_names.py, show to be there.
-TESTED_APART = {"_id_in_cluster", "_is_default", "_is_excluded_from_weight_decay", "_keras_mask"}
+TESTED_APART = {"_id_in_cluster", "_is_default", "_is_excluded_from_weight_decay"}
 
 
 def test_attributes_whose_absence_would_go_unnoticed():
@@ -256,10 +257,8 @@ def test_attributes_that_only_a_cluster_sets():
 
 
 def test_the_modules_by_which_frames_are_recognized():
-    prefixes = (*anchors._IDENTIFY_BY_HANDLE, *one_device._PLUMBING)
+    prefixes = runtime._IDENTIFY_BY_HANDLE
     assert [x for x in prefixes if x.rstrip(".") not in sys.modules] == []
-    for name in one_device._SCALE_FOR_REPLICAS:
-        assert inspect.unwrap(getattr(tf.nn, name)).__code__.co_name == name
 
 
 def test_a_replicas_thread_and_the_graphs_that_it_opens():
@@ -306,20 +305,6 @@ def test_a_step_is_found_inside_autographs_wrappers():
         assert func_graphs.without_autograph(wrapped) is step
 
 
-@pytest.mark.parametrize("converts", [False, True])
-def test_an_interrupted_build_is_found_in_a_traceback(converts):
-    class Half:
-        def build(self):
-            self.built = True
-            tf.function(lambda: 1 / 0, autograph=False)()
-
-    owner = Half()
-    with pytest.raises(ZeroDivisionError) as caught:
-        (tf.autograph.to_graph(Half.build, recursive=False) if converts else Half.build)(owner)
-    func_graphs.abandon_trace(caught.value)
-    assert owner.built is False
-
-
 def test_the_stages_of_a_dataset():
     def stage(dataset):
         found = dataset_graphs.stage_of(dataset)
@@ -342,15 +327,6 @@ def test_the_stages_of_a_dataset():
     assert [stage(dataset)[0] for dataset in kinds.values()] == list(kinds)
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras], ids=lambda module: module.__name__)
-def test_masks_and_declared_batch_sizes(library):
-    masked = library.layers.Masking()(tf.constant([[[0.0], [1.0]]]))
-    assert func_graphs.mask_of(masked).numpy().tolist() == [[False, True]]
-    ids = library.Input((1,), batch_size=3)
-    model = library.Model(ids, library.layers.Dense(1)(ids))
-    assert keras_trainer.declared_batch_sizes(model) == [3]
-
-
 def test_weight_decay_is_known_before_an_optimizer_is_built():
     adam, variables = keras.optimizers.AdamW(), [keras.Variable(X), keras.Variable(X)]
     adam.exclude_from_weight_decay(variables[:1])
@@ -370,21 +346,10 @@ def test_the_keras_variable_that_is_making_its_value():
     assert list(map(id, seen)) == list(map(id, [*made, None]))
 
 
-def test_calls_of_layers_and_losses_are_seen():
-    calls, x = [], tf.constant(X)
-    layer, loss = built(keras.layers.Dense(1), X.shape), keras.losses.Huber()
-    with keras_training.watching_calls(lambda call: contextlib.nullcontext(calls.append(call))):
-        y = layer(x, training=True)
-        loss(x, y)
-    assert [call.callee for call in calls] == [layer, loss]
-    assert calls[0].outputs is y
-    assert calls[0].context.entry_layer is layer
-
-
 def test_ops_without_a_seed_draw_from_the_generator_that_we_set():
     generator = keras.random.SeedGenerator(1)
     before = generator.state.numpy().tolist()
-    keras_training.set_global_seed_generator(generator)
+    keras_layers.set_global_seed_generator(generator)
     keras.random.normal([1])
-    keras_training.set_global_seed_generator(None)
+    keras_layers.set_global_seed_generator(None)
     assert generator.state.numpy().tolist() != before

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api
+from tensorflow.python.eager import context
 from tensorflow.python.util import tf_stack
 
 F = TypeVar("F")
@@ -26,6 +27,11 @@ def unconverted(fn: F) -> F:
 def converted(fn: Any) -> Any:
     """`fn` as AutoGraph would run it if the code being traced called it."""
     return api.tf_convert(fn, ag_ctx.control_status_ctx())
+
+
+def converted_if_traced(fn: Any) -> Any:
+    """`fn` as AutoGraph would have run it, had a wrapper of ours not come between."""
+    return fn if context.executing_eagerly() else converted(fn)
 
 
 def always_converted(fn: Any) -> Any:

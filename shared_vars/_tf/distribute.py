@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,6 +59,11 @@ def is_first_worker(extended: Any) -> bool:
 def replica_count(strategy: Any) -> int:
     """`num_replicas_in_sync`, for our own use."""
     return strategy.extended._num_replicas_in_sync
+
+
+def is_asking_for_itself() -> bool:
+    """In `num_replicas_in_sync`, whether `tf.distribute` is counting a variable's real copies."""
+    return sys._getframe(2).f_globals["__name__"].startswith("tensorflow.python.distribute.values")
 
 
 def has_several_workers(strategy: Any) -> bool:

@@ -41,19 +41,30 @@ def compiling() -> Any:
     return None
 
 
-def on_new_layer(creator: Any, callback: Callable[[Any], None]) -> None:
-    """Shows `callback` each Keras 3 layer that this thread constructs in a scope of `creator`."""
+def on_new_layer(owner: Any, callback: Callable[[Any], None]) -> None:
+    """While `owner` lives, shows `callback` each Keras 3 layer that this thread constructs."""
     if is_imported():
         state = sys.modules["keras.src.backend.common.global_state"]
         stack = state.get_global_attribute(_REMAT_STACK)
         if not isinstance(stack, _WatchedStack):
             stack = _WatchedStack(stack or ())
             state.set_global_attribute(_REMAT_STACK, stack)
-        stack.callbacks[creator] = callback
+        stack.callbacks[owner] = callback
+
+
+def on_new_layer_under(creator: Any, callback: Callable[[Any], None]) -> None:
+    """Likewise, for the layers that are constructed in a scope of `creator`."""
+    weak = weakref.ref(creator)
+
+    def if_active(layer: Any) -> None:
+        if any(weak() is other for other in variable_makers.active_creators()):
+            callback(layer)
+
+    on_new_layer(creator, if_active)
 
 
 class _WatchedStack(list[Any]):
-    """A thread's stack of RematScopes, for as long as a creator wants to see new layers.
+    """A thread's stack of RematScopes, for as long as someone wants to see new layers.
 
     Keras has no hook for those. But each layer's constructor asks whether this stack is empty.
     """
@@ -70,10 +81,8 @@ class _WatchedStack(list[Any]):
         elif asker.f_code.co_name == "__init__":
             made = asker.f_locals["self"]
             if isinstance(made, sys.modules["keras"].Layer):
-                active = variable_makers.active_creators()
-                for creator, callback in list(self.callbacks.items()):
-                    if any(creator is other for other in active):
-                        callback(made)
+                for callback in list(self.callbacks.values()):
+                    callback(made)
         return len(self) > 0
 
 

@@ -119,6 +119,14 @@ def is_running_step() -> bool:
     return False
 
 
+def legacy_model_opening_scope() -> Any:
+    """The tf_keras model, if the caller's caller is one of its methods, such as `fit`."""
+    frame = sys._getframe(2)
+    return (
+        frame.f_locals.get("self") if frame.f_globals.get("__name__") == _LEGACY_TRAINER else None
+    )
+
+
 def asking_about_xla() -> Any:
     """The model, if the caller's caller is Keras, counting the replicas before it allows XLA."""
     frame = sys._getframe(2)
@@ -132,14 +140,23 @@ def wants_xla(model: Any) -> bool:
     return bool(model._jit_compile)
 
 
-@contextlib.contextmanager
-def without_xla(model: Any) -> Iterator[None]:
+def without_xla(model: Any) -> contextlib.AbstractContextManager[None]:
     """In this scope Keras makes its functions without XLA."""
-    asked, vars(model)["_jit_compile"] = model._jit_compile, False
+    return _setting(model, "_jit_compile", False)
+
+
+def without_strategy(model: Any) -> contextlib.AbstractContextManager[None]:
+    """In this scope the model seems to have been made under no strategy."""
+    return _setting(model, "_distribute_strategy", None)
+
+
+@contextlib.contextmanager
+def _setting(model: Any, name: str, value: Any) -> Iterator[None]:
+    usual, vars(model)[name] = vars(model)[name], value
     try:
         yield
     finally:
-        vars(model)["_jit_compile"] = asked
+        vars(model)[name] = usual
 
 
 def is_backed_up(model: Any) -> bool:
@@ -155,19 +172,6 @@ def is_backed_up(model: Any) -> bool:
                 for x in (given.callbacks if is_list else keras.tree.flatten(given))
             )
     return False
-
-
-def declared_batch_sizes(model: Any) -> list[int]:
-    """The numbers of rows that the model's input layers have fixed."""
-    inputs = (x for x in model._flatten_layers() if type(x).__name__ == "InputLayer")
-    shapes = (getattr(x, "batch_shape", None) or x._batch_input_shape for x in inputs)
-    return [shape[0] for shape in shapes if shape[0] is not None]
-
-
-def state_of(model: Any) -> list[Any]:
-    """The variables that a step can change without an optimizer."""
-    metrics = [variable for metric in model.metrics for variable in metric.variables]
-    return [*model.non_trainable_variables, *metrics]
 
 
 def is_making_global_seed() -> bool:

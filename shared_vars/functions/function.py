@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, functions, initial_values, keras_steps
+from shared_vars._tf import autograph, functions, initial_values, keras_functions
 from shared_vars.functions import capabilities, hooks, keras_calls
 from shared_vars.functions.merged_call import Planner
 from shared_vars.rewrite import Mode, Report, checked_mode
@@ -74,7 +74,7 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     if not callable(fn):
         hint = " Keras makes a model's functions in fit, evaluate and predict." * (fn is None)
         raise TypeError(f"fn must be callable, not {type(fn).__name__}.{hint}")
-    steps = keras_steps.steps_of(fn)
+    steps = keras_functions.steps_of(fn)
     if steps is not None and len(args) + len(kwargs) == 1:
         if steps.model.run_eagerly:
             return Report(notes=("Not merged: the model is compiled with run_eagerly=True.",))

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf.keras_steps import Steps
+from shared_vars._tf.keras_functions import Steps
 
 _ITERATORS = (tf.data.Iterator, tf.distribute.DistributedIterator)
 

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from shared_vars import partition
-from shared_vars._tf import keras_training
+from shared_vars._tf import keras_layers
 from shared_vars._tf.classes import wrap_method
 from shared_vars.settings import settings_of
 from shared_vars.variables import one_device
@@ -27,11 +27,11 @@ def _call(layer: Any, stock: Any, inputs: Any, training: Any = None, mask: Any =
     mode = one_device.current()
     settings = settings_of(mode.real_strategy) if mode and mode.is_traced else None
     is_own = settings is not None and settings.sync_batch_norm is False
-    axes = keras_training.reduction_axes(layer)
+    axes = keras_layers.reduction_axes(layer)
     is_plain = not layer.synchronized and not getattr(layer, "renorm", False) and 0 in axes
     if (
         not (is_own and is_plain and training and layer.trainable)
-        or keras_training.in_symbolic_scope()
+        or keras_layers.in_symbolic_scope()
     ):
         return stock(inputs, training=training, mask=mask)
 

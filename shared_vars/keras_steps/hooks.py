@@ -1,28 +1,45 @@
-"""What we override on a Keras 3 model, and on the functions that it makes for its steps."""
+"""What we override on a Keras model, and on the functions that it makes for its steps."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, distribute, functions, keras_steps, keras_trainer
+from shared_vars._tf import autograph, distribute, functions, keras_functions, keras_trainer
 from shared_vars._tf.classes import mix_in, wrap_method
-from shared_vars.input.hooks import EagerIterator
-from shared_vars.keras_steps import fetching, first_batch, routes, step_arguments
+from shared_vars.keras_steps import first_batch, runners, steps
 from shared_vars.settings import settings_of
+from shared_vars.variables import one_device
+
+_Function = tf.__internal__.function.Function
+_STEPS = {"train": "train_step", "test": "test_step", "predict": "predict_step"}
 
 
-def adopt(model: Any, is_compiling: bool = False) -> None:
-    """For a model that is being compiled, or is about to step, under one of our strategies."""
-    if is_compiling:
-        routes.forget(model)
+def adopt(model: Any) -> None:
+    """For a Keras 3 model that is being made or compiled, or is about to step, under ours."""
     first_batch.build_from_any_batch(model)
-    for name in ("make_train_function", "make_test_function", "make_predict_function"):
-        wrap_method(model, name, _make_function)
+    wrap_method(model, "_resolve_auto_jit_compile", _choose_xla)
+    for kind in _STEPS:
+        wrap_method(model, f"make_{kind}_function", _make_function)
     _specialize_functions(model)
+
+
+def adopt_builder(strategy: Any, builder: Any) -> None:
+    """For a Keras 3 object that is being constructed, or is making a variable."""
+    if getattr(settings_of(strategy), "sync_batch_norm", None) is False:
+        from shared_vars.keras_steps import batch_norm  # This imports Keras.
+
+        batch_norm.adopt(builder)
+
+
+def adopt_legacy(model: Any) -> None:
+    """For a tf_keras model that is about to step under one of our strategies."""
+    for kind in _STEPS:
+        wrap_method(model, f"make_{kind}_function", _make_legacy_function)
 
 
 def start_reading(caller: keras_trainer.Caller, dataset: Any) -> Any:
@@ -31,44 +48,56 @@ def start_reading(caller: keras_trainer.Caller, dataset: Any) -> Any:
     return first_batch.peek(caller, dataset) if caller.peeks else None
 
 
-def adopt_builder(strategy: Any, builder: Any) -> None:
-    """For a Keras object that is making a variable."""
-    if getattr(settings_of(strategy), "sync_batch_norm", None) is False:
-        from shared_vars.keras_steps import batch_norm  # This imports Keras.
-
-        batch_norm.adopt(builder)
+def _choose_xla(model: Any, stock: Any) -> bool:
+    """`jit_compile="auto"` means what it does with no strategy, if the step is partitioned."""
+    strategy = model.distribute_strategy
+    if not steps.is_partitioned(strategy):
+        return stock()
+    with one_device.OneDevice(strategy, None).scope(), keras_trainer.without_strategy(model):
+        return stock()
 
 
 def _make_function(model: Any, make: Any, /, *args: Any, **kwargs: Any) -> Any:
     """XLA cannot compile a function that holds all replicas. It gets each replica's ops instead."""
+    strategy = model.distribute_strategy
     before = _functions_of(model)
-    if _strategy_compiles(model):
-        with keras_trainer.without_xla(model):
-            made = make(*args, **kwargs)
-    else:
+    is_ours = settings_of(strategy) is not None
+    hides = steps.is_partitioned(strategy) or (is_ours and distribute.replica_count(strategy) > 1)
+    wants_xla = hides and model.jit_compile  # Reading this settles "auto" for an uncompiled model.
+    with keras_trainer.without_xla(model) if hides else contextlib.nullcontext():
         made = make(*args, **kwargs)
     if _functions_of(model) != before:  # Each `train_on_batch` asks, and gets the same function.
         _specialize_functions(model)
+        if wants_xla and not steps.is_partitioned(strategy):
+            warnings.warn(
+                f"The strategy's options have each replica run the steps of {model.name!r}, so "
+                "they proceed without XLA.",
+                stacklevel=2,
+            )
     return made
 
 
-def _functions_of(model: Any) -> tuple[Any, Any, Any]:
-    return model.train_function, model.test_function, model.predict_function
+def _make_legacy_function(model: Any, make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    made = make(*args, **kwargs)
+    for name, function in zip(_STEPS.values(), _functions_of(model)):
+        if type(function) is _Function and keras_functions.is_made_by_tf_keras(function):
+            mix_in(function, _KerasFunction)
+            function._runner = runners.LegacyRunner(model, name)
+    return made
 
 
-def _strategy_compiles(model: Any) -> bool:
-    strategy = model.distribute_strategy
-    return settings_of(strategy) is not None and distribute.replica_count(strategy) > 1
+def _functions_of(model: Any) -> list[Any]:
+    return [getattr(model, f"{kind}_function", None) for kind in _STEPS]
 
 
 def _specialize_functions(model: Any) -> None:
-    for name, fn in zip(("train_step", "test_step", "predict_step"), _functions_of(model)):
-        steps = keras_steps.steps_of(fn) if callable(fn) else None
-        for function in (steps.on_batch, steps.on_iterator, steps.on_list) if steps else ():
-            if steps and type(function) is tf.__internal__.function.Function:
+    for name, fn in zip(_STEPS.values(), _functions_of(model)):
+        found = keras_functions.steps_of(fn) if callable(fn) else None
+        runner = runners.Runner(found, name) if found else None
+        for function in found[1:] if found else ():
+            if type(function) is _Function:
                 mix_in(function, _KerasFunction)
-                function._steps, function._step_name = steps, name
-                function._chosen, function._partitioned = step_arguments.ChosenTraces(), {}
+                function._runner = runner
 
 
 class _KerasFunction:
@@ -78,10 +107,7 @@ class _KerasFunction:
     trace, the step gets there through `strategy.run`.
     """
 
-    _steps: keras_steps.Steps
-    _step_name: str
-    _chosen: step_arguments.ChosenTraces
-    _partitioned: dict[Any, routes.Step]
+    _runner: runners.Runner | runners.LegacyRunner
 
     @autograph.unconverted
     @functions.filter_traceback
@@ -89,65 +115,4 @@ class _KerasFunction:
         stock = functools.partial(super().__call__, *args, **kwargs)  # type: ignore[misc]
         if len(args) != 1 or kwargs or self._run_functions_eagerly or not tf.executing_eagerly():
             return stock()
-        (data,), steps = args, self._steps
-
-        def on_replicas() -> Any:
-            concrete, tensors = self._chosen.lookup(self, self._function_cache, data)
-            return (
-                stock()
-                if concrete is None
-                else concrete._call_flat(tensors, concrete.captured_inputs)
-            )
-
-        if self is steps.on_iterator:
-            if not _fetches_outside(self, data):
-                return on_replicas()
-            # One device's trace would know no more of the rows than the dataset's type says.
-            is_open = data.has_open_rows
-            with routes.open_rows(steps.model) if is_open else contextlib.nullcontext():
-                return fetching.step_on_iterator(
-                    steps.on_batch, data, steps.model.steps_per_execution
-                )
-        step = _step_of(self)
-        if step is None:
-            return on_replicas()
-        if self is steps.on_batch:
-            return step.call(data, on_replicas)
-        return _predict(step, list(data), on_replicas)
-
-
-def _step_of(function: Any) -> routes.Step | None:
-    model, name = function._steps.model, function._step_name
-    strategy = model.distribute_strategy
-    if not routes.is_partitioned(strategy, model, name):
-        return None
-    if strategy not in function._partitioned:
-        step = routes.Step(strategy, model, name, getattr(model, name), runs_python=False)
-        function._partitioned[strategy] = step
-    return function._partitioned[strategy]
-
-
-def _fetches_outside(function: Any, iterator: Any) -> bool:
-    """Whether to fetch each batch in Python, where Keras would fetch inside the step's graph.
-
-    Older releases of Keras do that even for one step. At the end of the data, the ops that need no
-    batch would still run, and count a step that never was. Workers compare the shapes of each batch
-    before they choose a trace, and so do replicas whose shares may be padded apart.
-    """
-    model = function._steps.model
-    if EagerIterator not in type(iterator).__mro__:
-        return False
-    strategy = model.distribute_strategy
-    if model.steps_per_execution == 1 or distribute.has_several_workers(strategy):
-        return True
-    may_differ = routes.may_be_padded_apart(strategy, iterator.element_spec)
-    return may_differ and routes.is_partitioned(strategy, model, function._step_name)
-
-
-def _predict(step: routes.Step, batches: list[Any], on_replicas: Any) -> Any:
-    def join(first: Any) -> Any:
-        return fetching.joined(
-            [first, *(step.function(fetching.without_optionals(x)) for x in batches[1:])]
-        )
-
-    return step.call(fetching.without_optionals(batches[0]), on_replicas, join)
+        return self._runner.call(self, args[0], stock)

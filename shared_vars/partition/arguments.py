@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import distributed_input, functions
-from shared_vars.partition.batches import Batch, Role, parts_of, with_rows
+from shared_vars.partition.batches import Batch, Role, shares_of, with_rows
 
 _PerReplica = distributed_input.PerReplica
+_Batchable = tf.experimental.BatchableExtensionType
 _TENSORS = (tf.Tensor, _PerReplica, tf.RaggedTensor, tf.SparseTensor, tf.experimental.ExtensionType)
 
 
@@ -32,7 +33,7 @@ class Arguments:
         self.types: tuple[Any, ...] = tuple(
             (
                 type(x),
-                *[functions.dtype_and_shape(p) or tf.type_spec_from_value(p) for p in parts_of(x)],
+                *[functions.dtype_and_shape(p) or tf.type_spec_from_value(p) for p in shares_of(x)],
             )
             for x in self.tensors
         )
@@ -45,10 +46,12 @@ class Arguments:
         kind = type(value)
         if kind is tuple or kind is list:
             return (kind, *map(self._take, value))
-        if kind is not _PerReplica and tf.nest.is_nested(value):
+        if not isinstance(value, _PerReplica) and tf.nest.is_nested(value):
             paths = tuple(tf.__internal__.nest.yield_flat_paths(value))
             return (kind, paths, *map(self._take, tf.nest.flatten(value)))
         value = _plain(value)
+        if _is_batched_extension(value):
+            return _row_spec(value), self._take(_encoded(value))
         if isinstance(value, _TENSORS):
             self.tensors.append(value)
             return tf.Tensor
@@ -56,20 +59,27 @@ class Arguments:
         return (type(value), value) if is_simple else _Identity(value)
 
     @property
+    def shares(self) -> list[Any]:
+        """The tensors that are distributed."""
+        return [x for x in self.tensors if isinstance(x, _PerReplica)]
+
+    @property
+    def wholes(self) -> list[Any]:
+        """The others."""
+        return [x for x in self.tensors if not isinstance(x, _PerReplica)]
+
+    @property
     def are_dense(self) -> bool:
-        return all(isinstance(parts_of(x)[0], tf.Tensor) for x in self.tensors)
+        return all(isinstance(shares_of(x)[0], tf.Tensor) for x in self.tensors)
 
     def filled(self, tensors: Sequence[Any]) -> tuple[Any, Any]:
         """The arguments and keyword arguments, with other tensors."""
-        given = iter(tensors)
-        plain = map(_plain, tf.nest.flatten(self._given))
-        leaves = [next(given) if isinstance(x, _TENSORS) else x for x in plain]
-        return tf.nest.pack_sequence_as(self._given, leaves)
+        return _filled(self._given, iter(tensors))
 
-    def with_tensors(self, parts: Sequence[Any]) -> Arguments:
+    def with_tensors(self, tensors: Sequence[Any]) -> Arguments:
         """The same call with tensors of the types that `specs` gave."""
         other = copy.copy(self)
-        other.tensors = [_PerReplica(x) if isinstance(x, list) else x for x in parts]
+        other.tensors = [_PerReplica(x) if isinstance(x, list) else x for x in tensors]
         return other
 
     def specs(self, batch: Batch, mesh: Any) -> list[Any]:
@@ -79,6 +89,8 @@ class Arguments:
         for role, spec in zip(batch.roles, batch.specs):
             if role is Role.SHARES:
                 spec = [with_rows(spec, rows) for rows in own or [None] * len(mesh.devices)]
+            elif role is Role.JOINED:
+                spec = [with_rows(spec, None)] * len(mesh.devices)
             elif role is Role.DEALT and not batch.repeated:
                 spec = with_rows(spec, None if own is None else sum(own))
             specs.append(spec)
@@ -86,18 +98,48 @@ class Arguments:
 
     def flat(self, batch: Batch) -> list[Any]:
         """The tensors in the order of `specs`. A share with no rows gets the others' lengths."""
-        if all(batch.counts) and self.are_dense:
-            return [part for argument in self.tensors for part in parts_of(argument)]
+        if all(batch.counts) and self.are_dense and Role.JOINED not in batch.roles:
+            return [share for argument in self.tensors for share in shares_of(argument)]
         flat = []
         for argument, role, spec in zip(self.tensors, batch.roles, batch.specs):
-            for part in parts_of(argument):
-                if not isinstance(part, tf.Tensor):
-                    flat += tf.nest.flatten(part, expand_composites=True)
-                elif role is Role.SHARES and 0 in batch.counts and not part.shape[0]:
+            for share in shares_of(argument):
+                if not isinstance(share, tf.Tensor):
+                    flat += tf.nest.flatten(share, expand_composites=True)
+                elif role in (Role.SHARES, Role.JOINED) and not share.shape[0]:
                     flat.append(tf.zeros([0, *spec.shape[1:]], spec.dtype))
                 else:
-                    flat.append(part)
+                    flat.append(share)
         return flat
+
+
+def _filled(structure: Any, tensors: Iterator[Any]) -> Any:
+    leaves = []
+    for leaf in map(_plain, tf.nest.flatten(structure)):
+        if _is_batched_extension(leaf):
+            row, encoded = _row_spec(leaf), _filled(_encoded(leaf), tensors)
+            shapes = (x.shape for x in tf.nest.flatten(encoded) if tf.is_tensor(x))
+            spec = row.__batch_encoder__.batch(row, next(shapes, [None])[0])
+            leaves.append(spec.__batch_encoder__.decode(spec, encoded))
+        else:
+            leaves.append(next(tensors) if isinstance(leaf, _TENSORS) else leaf)
+    return tf.nest.pack_sequence_as(structure, leaves)
+
+
+def _is_batched_extension(value: Any) -> bool:
+    """Whether it holds each replica's rows of an ExtensionType."""
+    return isinstance(value, _PerReplica) and isinstance(value.values[0], _Batchable)
+
+
+def _row_spec(shares: Any) -> Any:
+    spec = tf.type_spec_from_value(shares.values[0])
+    return spec.__batch_encoder__.unbatch(spec)
+
+
+def _encoded(shares: Any) -> Any:
+    """The distributed values in which the type itself keeps its rows when a dataset batches it."""
+    specs = map(tf.type_spec_from_value, shares.values)
+    each = [spec.__batch_encoder__.encode(spec, x, 1) for spec, x in zip(specs, shares.values)]
+    return tf.nest.map_structure(lambda *values: type(shares)(values), *each)
 
 
 def _plain(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Finds out from a function's arguments what the whole batch is, and which rows each replica has.
+"""What the whole batch of a call is, and which rows each replica has.
 
 The arguments hold either each replica's share, as an element of a distributed dataset does, or the
 whole batch. With several workers, a dataset deals its rows to each worker's first replica, then to
@@ -13,24 +13,18 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import distributed_input
-from shared_vars.partition.programs.nodes import CannotPartition
-
-_UNEVEN = (
-    "the replicas' shares cannot be joined into one batch, since their shapes differ in more than "
-    "the number of rows"
-)
+from shared_vars._tf.distributed_input import PerReplica
 
 
-class UnevenShares(CannotPartition):
-    """The shares are not parts of one batch, as when each is padded to a length of its own."""
+class Pieces(PerReplica):
+    """Shares that a dataset has cut from one tensor. Joining them certainly gives that back."""
 
 
 class Role(enum.Enum):
     SHARES = "each replica has its own rows"
+    JOINED = "each replica has a piece, but those are not the batch's rows, so all get all pieces"
     DEALT = "it has the batch's rows, which are dealt out"
     WHOLE = "all replicas get all of it"
 
@@ -59,6 +53,12 @@ class Batch:
             return [at * mesh.workers + mesh.worker for at in local]
         return [mesh.worker * len(local) + at for at in local]
 
+    def with_open_rows(self) -> Batch:
+        """The same for any number of rows."""
+        pairs = zip(self.specs, self.roles)
+        specs = (x if role is Role.WHOLE else with_rows(x, None) for x, role in pairs)
+        return dataclasses.replace(self, specs=tuple(specs), counts=None)
+
     def relaxed(self, other: Batch) -> Batch | None:
         """What describes both, with the rows left open if they differ. None if nothing does."""
         if (self.roles, self.repeated) != (other.roles, other.repeated):
@@ -66,17 +66,30 @@ class Batch:
         specs = [a.most_specific_common_supertype([b]) for a, b in zip(self.specs, other.specs)]
         if any(x is None or (rank_of(x) != rank_of(y)) for x, y in zip(specs, self.specs)):
             return None
-        counts = self.counts if self.counts == other.counts else None
-        if counts is None:
-            specs = [
-                x if role is Role.WHOLE else with_rows(x, None)
-                for x, role in zip(specs, self.roles)
-            ]
-        return Batch(self.roles, tuple(specs), counts, self.repeated)
+        both = dataclasses.replace(self, specs=tuple(specs))
+        return both if self.counts == other.counts else both.with_open_rows()
+
+    def described_by(self, signature: Sequence[Any]) -> Batch:
+        """The batch as far as `signature`, which has a spec for each argument, knows it."""
+        specs = []
+        for spec, given in zip(self.specs, signature):
+            if not given.is_compatible_with(spec):
+                raise TypeError(f"The input_signature has {given}, but the batch has {spec}.")
+            rank = rank_of(spec)
+            if rank is not None and rank_of(given) is None:  # Each rank still gets its own trace.
+                given = with_rows(spec, None, [None] * (rank - 1)) if rank else spec
+            specs.append(given)
+        batch = dataclasses.replace(self, specs=tuple(specs))
+        with_the_rows = [at for at, x in enumerate(self.roles) if x in (Role.SHARES, Role.DEALT)]
+        if all(specs[at].shape[0] is None for at in with_the_rows):
+            return batch.with_open_rows() if with_the_rows else batch
+        for at in with_the_rows:
+            specs[at] = with_rows(specs[at], self.specs[at].shape[0])
+        return dataclasses.replace(self, specs=tuple(specs))
 
 
-def parts_of(argument: Any) -> Sequence[Any]:
-    return argument.values if isinstance(argument, distributed_input.PerReplica) else [argument]
+def shares_of(argument: Any) -> Sequence[Any]:
+    return argument.values if isinstance(argument, PerReplica) else [argument]
 
 
 def with_rows(spec: Any, rows: int | None, rest: Sequence[Any] | None = None) -> Any:
@@ -93,138 +106,21 @@ def rank_of(spec: Any) -> int | None:
     return spec.shape.rank if is_tensor and spec.dtype not in (tf.resource, tf.variant) else None
 
 
-def _rows(part: Any) -> Any:
-    """An int where that is known."""
-    if part.shape[0] is not None:
-        return part.shape[0]
-    return (
-        tf.cast(part.nrows(), tf.int32) if isinstance(part, tf.RaggedTensor) else tf.shape(part)[0]
-    )
-
-
-def _roles(arguments: Sequence[Any]) -> tuple[Role, ...]:
-    is_shares = [isinstance(x, distributed_input.PerReplica) for x in arguments]
-    specs = [tf.type_spec_from_value(parts_of(x)[0]) for x in arguments]
-    if any(is_shares):
-        if not all(rank_of(spec) for spec, shares in zip(specs, is_shares) if shares):
-            raise UnevenShares("the replicas have values of their own that have no rows")
-        return tuple(Role.SHARES if x else Role.WHOLE for x in is_shares)
-    first = next((x for x in specs if rank_of(x)), None)
-
-    def has_the_rows(spec: Any) -> bool:
-        is_known = first is not None and first.shape[0] is not None and rank_of(spec)
-        return spec is first or bool(is_known and spec.shape[0] == first.shape[0])  # type: ignore[union-attr]
-
-    return tuple(Role.DEALT if has_the_rows(x) else Role.WHOLE for x in specs)
+def lengths_of(value: Any) -> list[Any]:
+    """A dense tensor's shape, or the rows of a sparse or ragged one. They are ints where known."""
+    rank = rank_of(tf.type_spec_from_value(value)) or 0
+    if rank and isinstance(value, tf.RaggedTensor) and value.shape[0] is None:
+        return [tf.cast(value.nrows(), tf.int32)]
+    axes = range(rank if isinstance(value, tf.Tensor) else min(rank, 1))
+    return [tf.shape(value)[at] if value.shape[at] is None else value.shape[at] for at in axes]
 
 
 def share_sizes(arguments: Sequence[Any]) -> list[Any]:
-    """The numbers that the other workers need of this one's arguments. They are ints if known.
+    """What the other workers need to know of the shapes of this one's arguments.
 
-    For shares they are, replica by replica and argument by argument, each dense tensor's shape or
-    another's rows. For a whole batch they are its rows.
+    It is the `lengths_of` each share, replica by replica and then argument by argument. If no
+    argument is distributed, it is those of each argument.
     """
-    roles = _roles(arguments)
-    if Role.SHARES not in roles:
-        return [_rows(arguments[roles.index(Role.DEALT)]) if Role.DEALT in roles else 0]
-    numbers = []
-    for parts in zip(*(x.values for x, role in zip(arguments, roles) if role is Role.SHARES)):
-        for part in parts:
-            numbers.append(_rows(part))
-            for axis in range(1, part.shape.rank) if isinstance(part, tf.Tensor) else ():
-                numbers.append(
-                    tf.shape(part)[axis] if part.shape[axis] is None else part.shape[axis]
-                )
-    return numbers
-
-
-def fingerprint(arguments: Sequence[Any]) -> Any:
-    """A number that tells whole batches apart. It is zero for shares, which need none."""
-    dealt = [x for x, role in zip(arguments, _roles(arguments)) if role is Role.DEALT]
-    if not dealt:
-        return tf.zeros([], tf.int64)
-    with tf.device("CPU:0"):
-        parts = tf.nest.flatten(dealt, expand_composites=True)
-        prints = tf.concat([tf.fingerprint(tf.reshape(x, [1, -1])) for x in parts], 1)
-        return tf.bitcast(tf.fingerprint(prints)[0], tf.int64)
-
-
-def from_share_sizes(arguments: Sequence[Any], table: Any, local: int) -> Batch:
-    """The batch, given a line for each worker with its `share_sizes` and its `fingerprint`.
-
-    If the table is a tensor, its checks run with the step.
-
-    Raises:
-        UnevenShares: The table is an array, and shows that the shares cannot be joined.
-    """
-    roles, is_known = _roles(arguments), isinstance(table, np.ndarray)
-    specs = [tf.type_spec_from_value(parts_of(x)[0]) for x in arguments]
-    for at, argument in enumerate(arguments):
-        if roles[at] is Role.SHARES and not (is_known and isinstance(specs[at], tf.TensorSpec)):
-            others = [with_rows(tf.type_spec_from_value(x), None) for x in argument.values]
-            specs[at] = others[0].most_specific_common_supertype(others)
-    repeated: Any = True
-    with tf.init_scope() if is_known else tf.name_scope("batch"):
-        if Role.SHARES in roles:
-            counts, specs = _count_shares(roles, specs, table, local)
-        else:
-            table = tf.convert_to_tensor(table)
-            repeated = tf.reduce_all(table == table[:1])
-            together, apart = (
-                _dealt(table[:1, 0], table.shape[0] * local),
-                _dealt(table[:, 0], local),
-            )
-            counts = tf.where(repeated, together, apart)
-    if is_known:
-        counts, repeated = tuple(np.asarray(counts).tolist()), bool(repeated)
-    else:
-        counts, repeated = tf.cast(counts, tf.int32), repeated if table.shape[0] > 1 else True
-    rows = sum(counts) if is_known else None
-    specs = [x if role is Role.WHOLE else with_rows(x, rows) for x, role in zip(specs, roles)]
-    return Batch(roles, tuple(specs), counts, repeated)
-
-
-def _dealt(totals: Any, replicas: int) -> Any:
-    """As TensorFlow deals rows out, so that the last replicas may have none."""
-    most = -(-totals[:, None] // replicas)
-    left = totals[:, None] - most * tf.range(replicas, dtype=totals.dtype)
-    return tf.reshape(tf.clip_by_value(left, 0, most), [-1])
-
-
-def _count_shares(roles: Sequence[Role], specs: list[Any], table: Any, local: int) -> Any:
-    is_known = isinstance(table, np.ndarray)
-    workers = table.shape[0]
-    lines = tf.transpose(tf.reshape(table[:, :-1], [workers, local, -1]), [1, 0, 2])
-    lines = tf.reshape(lines, [workers * local, -1])
-    counts = lines[:, 0]
-    # A share with no rows may have any other lengths.
-    longest = tf.reduce_max(tf.where(counts[:, None] > 0, lines, 0), 0)
-    is_rows: list[bool] = []
-    for at, spec in enumerate(specs):
-        if roles[at] is Role.SHARES:
-            rest = spec.shape.rank - 1 if isinstance(spec, tf.TensorSpec) else 0
-            if is_known and rest and np.any(counts):
-                specs[at] = with_rows(
-                    spec, None, longest[len(is_rows) + 1 :][:rest].numpy().tolist()
-                )
-            is_rows += [True, *[False] * rest]
-    agree = tf.reduce_all(
-        (lines == tf.where(is_rows, counts[:, None], longest)) | (counts[:, None] == 0)
-    )
-    if is_known and not agree:
-        raise UnevenShares(_UNEVEN)
-    if not is_known:
-        check = tf.raw_ops.Assert(condition=agree, data=[_UNEVEN.capitalize(), lines], summarize=64)
-        with tf.control_dependencies([check]):
-            counts = tf.identity(counts)
-    return counts, specs
-
-
-def observe(mesh: Any, arguments: Sequence[Any]) -> Batch:
-    """The batch of arguments that are being traced."""
-    numbers = share_sizes(arguments)
-    if mesh.workers == 1 and all(isinstance(x, int) for x in numbers):
-        return from_share_sizes(arguments, np.array([[*numbers, 0]]), len(mesh.devices))
-    own = fingerprint(arguments) if mesh.workers > 1 else tf.zeros([], tf.int64)
-    table = mesh.table(tf.stack([*(tf.cast(x, tf.int64) for x in numbers), own]))
-    return from_share_sizes(arguments, table, len(mesh.devices))
+    distributed = [x.values for x in arguments if isinstance(x, PerReplica)]
+    values = [x for shares in zip(*distributed) for x in shares] if distributed else arguments
+    return [length for value in values for length in lengths_of(value)]

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from shared_vars._tf import keras_owners
-from shared_vars.replica_steps import shares
+from shared_vars.replica_steps import replicas
 
 # Far apart, so that one replica's seed 1 is not another's seed 2. Keras takes seeds modulo 2**31.
 _STRIDE = 15_485_863
@@ -32,11 +32,8 @@ class Unseeded:
 
 
 def _for_this_replica(seed: Any) -> Any:
-    settings = shares.replica_settings()
+    settings = replicas.running_settings()
     if settings is None or not settings.like_one_device:
-        return seed
-    share = shares.current()
-    if share is not None and share.step.repeated:  # All replicas have the same rows.
         return seed
     index = tf.distribute.get_replica_context().replica_id_in_sync_group
     # Initial values and an optimizer's noise go into variables, whose copies must stay equal.

@@ -178,5 +178,5 @@ def _tower_creator(
         create = creator.reusing(storage, device_id, progress, observe)
     else:
         create = creator.storing(storage, observe)
-    keras_owners.on_new_layer(create, layers.note_constructed)
+    keras_owners.on_new_layer_under(create, layers.note_constructed)
     return create

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import tensorflow as tf
@@ -11,8 +12,8 @@ from shared_vars import collectives, input, keras_steps
 from shared_vars._tf import autograph, distribute, func_graphs, keras_owners, keras_trainer
 from shared_vars._tf.classes import added, mix_in, wrap_method
 from shared_vars.collectives import nested
-from shared_vars.replica_steps import steps
-from shared_vars.settings import Settings
+from shared_vars.reports import tracing_report
+from shared_vars.settings import Settings, settings_of
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies.multi_worker import hooks as workers
 from shared_vars.strategies.traced_runs import TracedRuns
@@ -37,8 +38,8 @@ def install(extended: Any, settings: Settings) -> None:
         raise ValueError("shard=True needs a strategy that mirrors its variables.")
     if isinstance(extended._container_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
         mix_in(extended, _SeveralWorkers)
-    extended.shared_vars_settings = settings
-    extended.shared_vars_sharing = RunSharing()
+    extended._settings = settings
+    extended._sharing = RunSharing()
     extended._traced_runs = TracedRuns()
 
 
@@ -46,9 +47,8 @@ class _AnyStrategy:
     """For a StrategyExtended."""
 
     def _call_for_each_replica(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = args or (), kwargs or {}
-        on_replicas = functools.partial(self._call_on_replicas, fn, args, kwargs)
-        return keras_steps.run(self._container_strategy(), fn, args, kwargs, on_replicas)
+        strategy = self._container_strategy()
+        return keras_steps.run(strategy, fn, args or (), kwargs or {}, self._call_on_replicas)
 
     @added
     def _call_on_replicas(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
@@ -56,8 +56,14 @@ class _AnyStrategy:
         if is_traced and not self._is_compiled_per_replica(fn):
             return self._traced_runs.call(self._call_on_replicas, fn, args, kwargs)
         strategy = self._container_strategy()
-        replicate = lambda *call, keras_step=None: self._run_each_replica(*call)  # noqa: E731
-        result = steps.run(strategy, replicate, fn, args, kwargs)
+        if not tf.executing_eagerly():
+            _report_run(strategy, fn)
+        has_several = distribute.replica_count(strategy) > 1
+        if has_several and self._settings.like_one_device and keras_owners.is_imported():
+            from shared_vars import replica_steps  # This imports Keras.
+
+            fn = replica_steps.for_replica(fn)
+        result = self._run_each_replica(fn, args, kwargs)
         replica_writes.commit_all(strategy)
         return result
 
@@ -69,7 +75,7 @@ class _AnyStrategy:
             return next_creator(**{**kwargs, "distribute_strategy": None})
         _adopt_builders(self._container_strategy())
         create = functools.partial(super()._create_variable, next_creator)  # type: ignore[misc]
-        if self.shared_vars_settings.shard:
+        if self._settings.shard:
             create = functools.partial(sharding.create, self._container_strategy(), create)
         variable = create(**kwargs)
         if isinstance(self, _MirroredStrategy):
@@ -89,7 +95,6 @@ class _AnyStrategy:
 
     def _distribute_datasets_from_function(self: Any, dataset_fn: Any, options: Any) -> Any:
         stock = super()._distribute_datasets_from_function  # type: ignore[misc]
-        self.shared_vars_has_own_shares = True
         return input.datasets_from_function(
             self._container_strategy(), stock, dataset_fn, options, keras_steps.start_reading
         )
@@ -115,7 +120,7 @@ class _AnyStrategy:
             fn = autograph.converted(fn)
         exporting = distribute.is_exporting()
         callers_group = collectives.group_for_replicas(self)
-        with self.shared_vars_sharing.run() as replica_scope:
+        with self._sharing.run() as replica_scope:
 
             @autograph.unconverted
             def replica(*args: Any, **kwargs: Any) -> Any:
@@ -210,6 +215,25 @@ class _FirstReplicaVariable:
         return super()._update_replica(update_fn, value, **kwargs)  # type: ignore[misc]
 
 
+def adopt_new_layer(layer: Any) -> None:
+    """Specializes a Keras 3 layer or model, if it is being constructed in one of our scopes."""
+    strategy = tf.distribute.get_strategy()
+    if settings_of(strategy) is not None:
+        from shared_vars import replica_steps  # This imports Keras.
+
+        replica_steps.adopt(layer)
+        keras_steps.adopt_builder(strategy, layer)
+        if isinstance(layer, sys.modules["keras"].Model):
+            keras_steps.adopt(layer)
+
+
+def _report_run(strategy: Any, fn: Any) -> None:
+    step, count = func_graphs.without_autograph(fn), len(strategy.extended.worker_devices)
+    name = getattr(step, "__name__", type(step).__name__)
+    run = tracing_report.TracedRun(name, count, count, "each replica runs it")
+    tracing_report.record(strategy, run)
+
+
 def _on_trace(concrete: Any) -> None:
     """Overrides the call of a function that a replica has traced with collectives or slots."""
     mirrored_variables.list_instead_of_copies(concrete)
@@ -231,15 +255,16 @@ def _adopt_builders(strategy: Any) -> None:
     builders = keras_owners.building()
     if not builders:
         return
-    from shared_vars import optimizers  # These import Keras, which the program has by now.
+    from shared_vars import (
+        optimizers,  # These import Keras, which the program has by now.
+        replica_steps,
+    )
     from shared_vars.keras_steps import cluster_fit
-    from shared_vars.replica_steps import hooks as replica_hooks
 
     keras_steps.adopt_builder(strategy, builders[-1])
     optimizers.adopt(builders[-1], strategy)
-    replica_hooks.adopt_builder(builders[-1])
+    replica_steps.adopt(builders[-1])
     model = keras_owners.compiling() if getattr(builders[-1], "name", None) == "loss" else None
     if model is not None:
-        keras_steps.adopt(model, is_compiling=True)
-        replica_hooks.adopt_model(model)
+        keras_steps.adopt(model)
         cluster_fit.adopt(model)

@@ -1,14 +1,15 @@
+# ruff: noqa: SLF001
 """The class that turns one of TensorFlow's strategies into one of ours."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars import collectives, keras_steps, partition
-from shared_vars._tf import autograph, distribute, keras_trainer
+from shared_vars._tf import autograph, distribute, keras_owners, keras_trainer
 from shared_vars.functions import function
 from shared_vars.reports import tracing_report
 from shared_vars.rewrite.options import MODES, Mode
@@ -37,7 +38,7 @@ class StrategyMixin:
             it does in a partitioned step, and does not in a loop around `run`.
         pack: Whether Keras 3's optimizers pack small variables and keep each slot on one device.
         step_written_for: "one_device" or "replicas", to say how Keras's steps are written. If None,
-            it is found out for each step.
+            they are taken to be for one device, and one that could be for either is refused.
         shard: Whether each device keeps only a part of each large weight, and of its slots.
     """
 
@@ -80,18 +81,33 @@ class StrategyMixin:
     @property
     def merge(self) -> Mode:
         """The merge mode of functions that use this strategy's variables."""
-        return self.extended.shared_vars_settings.merge
+        return self.extended._settings.merge
 
     def sharing_report(self) -> SharingReport:
         """`VariableStore.report()` for the latest `run` in which replicas created variables."""
-        return self.extended.shared_vars_sharing.report
+        return self.extended._sharing.report
 
     def tracing_report(self) -> tracing_report.TracingReport:
         """How the latest steps were traced, and what their replicas exchange."""
         return tracing_report.report_of(self)
 
+    def scope(self) -> Any:
+        """As TensorFlow's. It is where the strategy learns of Keras's models."""
+        keras_owners.on_new_layer(self, hooks.adopt_new_layer)
+        model = keras_trainer.legacy_model_opening_scope()
+        if model is not None:
+            keras_steps.adopt_legacy(model)
+        return super().scope()  # type: ignore[misc]
+
     @autograph.unconverted
-    def partition(self, fn: Callable[..., Any], *, jit_compile: bool = False) -> Callable[..., Any]:
+    def partition(
+        self,
+        fn: Callable[..., Any],
+        *,
+        input_signature: Sequence[Any] | None = None,
+        reduce_retracing: bool | None = None,
+        jit_compile: bool = False,
+    ) -> Callable[..., Any]:
         """Makes a function that is written for one device run on all replicas.
 
         The result takes the whole batch, or an element of a distributed dataset. It changes
@@ -103,28 +119,45 @@ class StrategyMixin:
         3.0
 
         Args:
-            fn: The function. Its first argument that has an axis gives the batch's rows.
+            fn: The function. Its first argument that has an axis gives the batch's rows. If it is
+                a tf.function, its own options are the defaults of the next two arguments.
+            input_signature: As for `tf.function`. It describes the whole batch.
+            reduce_retracing: As for `tf.function`. If None, each shape gets its own trace, except
+                that one serves distributed batches whose rows vary in length.
             jit_compile: Whether XLA compiles the replicas' ops.
         """
         if not callable(fn):
             raise TypeError(f"fn must be callable, not {type(fn).__name__}.")
-        return partition.Partitioned(self, fn, bulletin_of(self).message_for, compiled=jit_compile)
+        if isinstance(fn, tf.__internal__.function.Function):
+            input_signature = fn.input_signature if input_signature is None else input_signature
+            if reduce_retracing is None and fn._reduce_retracing:
+                reduce_retracing = True
+        return partition.Partitioned(
+            self,
+            fn,
+            bulletin_of(self).message_for,
+            compiled=jit_compile,
+            signature=input_signature,
+            relaxes=reduce_retracing,
+        )
 
     @property
     def num_replicas_in_sync(self) -> int:
-        """As TensorFlow's. A Keras step that reads it is taken to be written for replicas."""
-        one_device.note_question()
+        """As TensorFlow's, except that a partitioned step is told that there is one replica."""
         model = keras_trainer.asking_about_xla()
-        if model is None:
-            return distribute.replica_count(self)
-        keras_steps.adopt(model)  # From now on XLA is given one replica's ops at a time.
-        return 1
+        if model is not None:
+            keras_steps.adopt(model)  # From now on XLA is given one replica's ops at a time.
+            return 1
+        is_one = one_device.current() is not None and not distribute.is_asking_for_itself()
+        return 1 if is_one else distribute.replica_count(self)
 
     @autograph.unconverted
     def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
-        """As TensorFlow's. The logs of a partitioned step already cover all replicas."""
-        if isinstance(value, tf.Tensor) and hasattr(value, "shared_vars_is_whole"):
-            return value
+        """As TensorFlow's. What a partitioned step computes covers all replicas already."""
+        if isinstance(value, keras_steps.Reduced):
+            return value.values[0]
+        if one_device.current() is not None and distribute.is_default(tf.distribute.get_strategy()):
+            return tf.distribute.get_strategy().reduce(reduce_op, value, axis)
         return super().reduce(reduce_op, value, axis)  # type: ignore[misc]
 
     @autograph.unconverted

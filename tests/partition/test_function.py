@@ -221,3 +221,48 @@ def test_check_step_refuses_what_it_cannot_compare():
         shared_vars.check_step(model, X, Y)
     with pytest.raises(TypeError, match="not function"):
         shared_vars.check_step(centred, X)
+
+
+def padded_batches(strategy):
+    data = tf.data.Dataset.range(3, 9).map(lambda n: tf.ones([6 - n // 8, n]))
+    return strategy.experimental_distribute_dataset(data)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "traces"),
+    [
+        (None, {}, 3),
+        (None, {"reduce_retracing": False}, 6),
+        (None, {"input_signature": [tf.TensorSpec([None, None])]}, 1),
+        (None, {"input_signature": [tf.TensorSpec(None)]}, 1),
+        ({"input_signature": [tf.TensorSpec([None, None])]}, {}, 1),
+    ],
+)
+def test_few_traces_serve_many_lengths(wrap, options, traces):
+    def total(x):
+        return tf.reduce_sum(x)
+
+    strategy = mirrored(2)
+    step = strategy.partition(total if wrap is None else tf.function(total, **wrap), **options)
+    assert [float(step(x)) for x in padded_batches(strategy)] == [18, 24, 30, 36, 42, 40]
+    assert len(strategy.tracing_report().runs) == traces
+
+
+def test_a_tf_functions_reduce_retracing_holds_for_whole_batches():
+    strategy = mirrored(2)
+    step = strategy.partition(tf.function(lambda x: tf.reduce_sum(x), reduce_retracing=True))
+    assert [float(step(tf.ones([n, n]))) for n in range(2, 6)] == [4, 9, 16, 25]
+    assert len(strategy.tracing_report().runs) == 2
+
+
+def test_an_input_signature_converts_binds_and_checks():
+    strategy = mirrored(2)
+    signature = [tf.TensorSpec([None, 2]), tf.TensorSpec([])]
+    step = strategy.partition(lambda x, k=2.0: k * tf.reduce_sum(x), input_signature=signature)
+    results = step(np.ones((3, 2))), step([[1, 2]], k=3), step(np.ones((0, 2)), 1)
+    assert list(map(float, results)) == [12, 9, 0]
+    with pytest.raises(TypeError, match=r"input_signature has.*None, 2.*batch has.*3, 3"):
+        step(np.ones((3, 3)))
+    data = padded_batches(strategy)
+    step = strategy.partition(lambda x: tf.reduce_sum(x), input_signature=[data.element_spec])
+    assert float(step(next(iter(data)))) == 18

@@ -82,7 +82,8 @@ def test_a_replicas_own_moments_in_fit_are_those_of_a_step_that_runs_on_each_rep
             twice = layers.BatchNormalization(momentum=0.5, epsilon=0.1)
             model = keras.Model(inputs, layers.Dense(1)(twice(inputs) + twice(2 * inputs)))
             compiled(model)
-        return model, fit(model, X + 10, Y)
+        x = rows(12, 4) + 10
+        return model, fit(model, x, rows(12, 1, seed=1))
 
     own, logs = trained(mirrored(3, sync_batch_norm=False))
     on_each, expected = trained(mirrored(3, step_written_for="replicas"))
@@ -168,7 +169,8 @@ def test_each_replica_keeps_the_states_of_a_layer_that_is_built_for_its_rows():
         return compiled(keras.Sequential([keras.Input(batch_shape=(count, 3, 4)), stateful]))
 
     x = rows(8, 3, 4)
-    outputs = [model.predict(x, batch_size=4, verbose=0) for model in twins(make, mirrored(2))]
+    models = twins(make, mirrored(2, step_written_for="replicas"))
+    outputs = [model.predict(x, batch_size=4, verbose=0) for model in models]
     np.testing.assert_allclose(*outputs, **CLOSE)
 
 
@@ -204,4 +206,33 @@ def test_masked_pooling_with_an_empty_share_of_unknown_size():
         )
 
     tokens = np.array([[1, 2, 0], [3, 0, 0], [4, 5, 6]] * 2 + [[7, 8, 0]], "int32")
-    assert_fit_alike(make, tokens, rows(7, 1), strategy=mirrored(3, step_written_for="replicas"))
+    assert_fit_alike(make, tokens, rows(7, 1))
+
+
+def test_a_loop_finds_the_layers_that_keras_builds_unseen():
+    class Late(layers.Layer):
+        def build(self, shape):
+            self.dropout, self.norm = layers.Dropout(0.5, seed=1), layers.BatchNormalization()
+
+        def call(self, x, training=False):
+            return self.dropout(self.norm(x, training=training) + 1, training=training)
+
+    class Outer(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.late = Late()
+
+        def call(self, x, training=False):
+            return self.late(x, training=training)
+
+    strategy = mirrored(2)
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((64,)), Outer()])
+
+    def step():
+        number = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return model(tf.fill([1, 64], tf.cast(number, tf.float32)), training=True) > 0
+
+    first, second = per_replica(strategy, tf.function(lambda: strategy.run(step))())
+    assert first != second
+    assert shared_vars.check_replicas(model)

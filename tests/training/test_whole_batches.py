@@ -47,21 +47,21 @@ def test_each_row_counts_and_comes_back_once(eager, kind):
     assert_alike(lambda: summing(dense(), run_eagerly=eager), *batches, step_written_for=kind)
 
 
-@pytest.mark.parametrize("kind", [None, "replicas"])
-def test_a_stateful_model(kind):
+def test_a_stateful_model():
     def make():
         stateful = layers.SimpleRNN(1, stateful=True, dropout=0.5, seed=1)
         return summing(keras.Sequential([keras.Input(batch_shape=(4, 3, 2)), stateful]))
 
-    assert_alike(make, *[(rows(4, 3, 2), np.ones((4, 1), "float32"))] * 2, step_written_for=kind)
+    assert_alike(make, *[(rows(4, 3, 2), np.ones((4, 1), "float32"))] * 2)
 
 
-def test_sparse_rows():
+@pytest.mark.parametrize("kind", [None, "replicas"])
+def test_sparse_rows(kind):
     def make():
         return summing(keras.Sequential([keras.Input((4,), sparse=True), layers.Dense(1)]))
 
     x = tf.sparse.from_dense(np.maximum(rows(5, 4), 0))
-    assert_alike(make, (x, np.ones((5, 1), "float32")))
+    assert_alike(make, (x, np.ones((5, 1), "float32")), step_written_for=kind)
 
 
 def test_inputs_that_do_not_all_have_rows():

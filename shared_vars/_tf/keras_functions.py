@@ -1,11 +1,12 @@
-"""The traced steps behind Keras 3's `train_function`, `test_function` and `predict_function`."""
+"""The traced steps behind Keras's `train_function`, `test_function` and `predict_function`."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shared_vars._tf import functions
+from shared_vars._tf import autograph, functions
 
 
 class Steps(NamedTuple):
@@ -34,6 +35,28 @@ def steps_of(fn: Any) -> Steps | None:
         inner = closure.get("one_step_on_data_distributed", python_function)
         return Steps(_closure(inner)["self"], on_list=fn)
     return None
+
+
+def is_made_by_tf_keras(function: Any) -> bool:
+    """Whether a tf.function is one of a tf_keras model's own three."""
+    return function.python_function.__module__ == "tf_keras.src.engine.training"
+
+
+def counted_step(model: Any, name: str) -> Callable[[Any], Any]:
+    """A tf_keras model's step, with the count of steps that its callbacks read."""
+    counter = getattr(model, f"_{name.removesuffix('_step')}_counter")
+
+    def step(data: Any) -> Any:
+        results = autograph.always_converted(getattr(model, name))(data)
+        counter.assign_add(1)
+        return results
+
+    return autograph.unconverted(step)
+
+
+def legacy_steps_per_execution(model: Any) -> int:
+    """tf_keras lowers it for the last execution of an epoch."""
+    return 1 if model._steps_per_execution is None else int(model._steps_per_execution.numpy())
 
 
 def _traced_or_innermost(fn: Any) -> Any:
