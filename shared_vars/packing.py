@@ -31,11 +31,11 @@ def packed(
             has the wrong type.
         ValueError: A size is not positive.
     """
-    from shared_vars.optimizers import hooks, plan
+    from shared_vars.optimizers import plan, wrappers
 
     options = plan.PackingOptions(bucket_bytes, max_variable_bytes, elementwise)
     _check_supported(optimizer, "packed()")
-    hooks.pack(optimizer, options)
+    wrappers.pack(optimizer, options)
     return optimizer
 
 

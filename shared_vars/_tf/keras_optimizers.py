@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import autograph, classes, distribute
-from shared_vars.variables import one_device, virtual
+from shared_vars._tf import classes
 
 _EXTENSION = "_shared_vars_packer"
 
@@ -47,11 +44,6 @@ def extend(optimizer: Any, value: Any) -> None:
 def backing(variable: Any) -> tf.Variable:
     """The TensorFlow variable behind a Keras one."""
     return variable._value if isinstance(variable, keras.Variable) else variable
-
-
-def as_keras(optimizer: Any, value: tf.Variable) -> keras.Variable:
-    """A Keras variable that reads and writes `value`, and that nothing tracks."""
-    return virtual.with_value(optimizer._iterations, value)
 
 
 def strategy_of(optimizer: Any) -> Any:
@@ -164,105 +156,3 @@ def checked_gradients(optimizer: Any, gradients: Any, variables: Any) -> tuple[A
     """The pairs that have a gradient, with Keras's errors and warnings for the others."""
     optimizer._check_variables_are_known(variables)
     return optimizer._filter_empty_gradients(gradients, variables)
-
-
-@contextlib.contextmanager
-def creating_variables(optimizer: Any) -> Iterator[None]:
-    """Steps out of any trace and any replica, into the optimizer's strategy.
-
-    A `build` may assign to its slots, as ScheduleFreeAdamW's does. In a replica that would reach
-    one copy, and in a function's first trace none, since TensorFlow never runs that trace.
-    """
-    strategy = strategy_of(optimizer)
-    with tf.init_scope(), contextlib.ExitStack() as stack:
-        on_one = one_device.current() is not None or distribute.only_device() is not None
-        if distribute.in_replica_of(strategy) or (on_one and not distribute.is_default(strategy)):
-            stack.enter_context(one_device.across_replicas(strategy))
-        elif not tf.distribute.has_strategy() and not distribute.is_default(strategy):
-            stack.enter_context(strategy.scope())
-        yield
-
-
-def with_each_copy(optimizer: Any, jobs: Sequence[tuple[Any, Callable[[], None]]]) -> None:
-    """For each (variable, job), calls the job once for every device that has the variable."""
-
-    @autograph.unconverted
-    def across_replicas(strategy: Any) -> None:
-        for variable, job in jobs:
-            call = autograph.unconverted(lambda _, job=job: job())
-            strategy.extended.update(backing(variable), call, group=False)
-
-    if jobs:
-        tf.__internal__.distribute.interim.maybe_merge_call(across_replicas, strategy_of(optimizer))
-
-
-class Entry(NamedTuple):
-    """A variable as a stand-in knows it. A bucket has no `position` among the trained variables."""
-
-    variable: Any
-    position: int | None
-    slots: Mapping[str, Any]
-    decays: bool
-
-
-def stand_in(
-    optimizer: Any, units: Sequence[Entry], stepped: Sequence[Entry], *, update: Any, clip: Any
-) -> Any:
-    """A plain optimizer with the same settings and counters, built for other variables.
-
-    Args:
-        optimizer: The real one.
-        units: The variables whose averages and accumulators every step keeps.
-        stepped: The variables of this step, which may or may not be among them.
-        update: Replaces weight decay and `update_step`. Its first argument is the latter.
-        clip: Replaces clipping. Its first argument is Keras's own.
-    """
-    result = _copy(optimizer)
-    entries = {key(optimizer, entry.variable): entry for entry in (*units, *stepped)}
-    places = {k: _BucketIndex() if e.position is None else e.position for k, e in entries.items()}
-    own = vars(result)
-    for name in stepped[0].slots:
-        row = _Row(entry.slots[name] for entry in units)
-        row.by_place = {places[k]: entry.slots[name] for k, entry in entries.items()}
-        own[name] = row
-    own["_trainable_variables"] = [entry.variable for entry in units]
-    own["_trainable_variables_indices"] = places
-    own["_use_weight_decay"] = lambda variable: entries[key(optimizer, variable)].decays
-    own["update_step"] = autograph.unconverted(functools.partial(update, result.update_step))
-    own["_clip_gradients"] = autograph.unconverted(functools.partial(clip, result._clip_gradients))
-    if not has_own_decay(optimizer):
-        own["_apply_weight_decay"] = lambda variables: None
-    return result
-
-
-def apply_scaled(scaler: Any, inner: Any, finite: Any, gradients: Any, variables: Any) -> None:
-    """A LossScaleOptimizer's step on one device, around `inner`. `finite` replaces its check."""
-    result = _copy(scaler)
-    vars(result).update(inner_optimizer=inner, check_finite=lambda _: finite)
-    result._common_apply(gradients, variables)
-
-
-def _copy(optimizer: Any) -> Any:
-    """Shares the optimizer's attributes, and has none of our wrappers."""
-    result = object.__new__(type(optimizer))
-    vars(result).update((k, v) for k, v in vars(optimizer).items() if not classes.is_wrapped(v))
-    return result
-
-
-class _Row(list[Any]):
-    """A stand-in's list of slots. It is looked up by the real optimizer's positions."""
-
-    by_place: dict[Any, Any]
-
-    def __getitem__(self, place: Any) -> Any:
-        return self.by_place[place]
-
-
-class _BucketIndex:
-    """Not a number: a rule that indexes some other list by variable must fail, not misread."""
-
-    def __index__(self) -> int:
-        raise TypeError(
-            "This update rule looks up a setting by variable, so it is not element-wise. "
-            "Leave out `elementwise=True`."
-        )

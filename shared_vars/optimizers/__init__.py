@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from shared_vars._tf import distribute
-from shared_vars.optimizers import hooks
+from shared_vars.optimizers import wrappers
 from shared_vars.settings import settings_of
 
 
@@ -20,4 +20,4 @@ def adopt(builder: Any, strategy: Any) -> None:
     if distribute.in_replica_of(strategy):
         off = "it was made inside a replica, so each replica has its own"
     if settings.pack or settings.like_one_device:
-        hooks.install(builder, off)
+        wrappers.install(builder, off)

@@ -13,26 +13,26 @@ import tensorflow as tf
 
 from shared_vars._tf import distribute, function_calls
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.optimizers import rules
-from shared_vars.optimizers.reduction import Part
+from shared_vars.optimizers import reasons
+from shared_vars.optimizers.reduction import Recipient
 from shared_vars.partition.mesh import Mesh
 
 
 def take_from_chief(
-    strategy: Any, optimizer: Any, parts: Sequence[Part], sums: Sequence[Any]
+    strategy: Any, optimizer: Any, recipients: Sequence[Recipient], sums: Sequence[Any]
 ) -> None:
     """Call after the owners' updates, and before they send the new values to other devices."""
     mesh = Mesh.of(strategy)
     if mesh.workers == 1 or mesh.device_type != "GPU":
         return
     places = []
-    for part, gradient in zip(parts, sums):
+    for recipient, gradient in zip(recipients, sums):
         if isinstance(gradient, tf.IndexedSlices):
-            store = part.store
+            store = recipient.store
             slots = [backing(x) for x in store.slots.values() if x is not None]
             # Under any other rule, such as one that takes a norm, each row affects all others.
             by_rows = not store.unit.is_bucket and store.target.constraint is None
-            by_rows = by_rows and rules.elementwise_reason(optimizer, store.target, slots) is None
+            by_rows = by_rows and reasons.elementwise_reason(optimizer, store.target, slots) is None
             rows = gradient.indices if by_rows else None
             places += [(store.unit.owner or 0, x, rows) for x in (backing(store.target), *slots)]
     own = []

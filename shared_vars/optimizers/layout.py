@@ -17,7 +17,7 @@ def stacking_key(shape: Shape) -> tuple[int, Shape]:
     return len(shape), shape[1:]
 
 
-class Layout:
+class VectorLayout:
     """The row-major elements of several tensors, one tensor after another.
 
     Neighbours that differ only in their first dimension are reshaped together, so the number of
@@ -34,8 +34,8 @@ class Layout:
         remaining = iter(tensors)
         vectors = []
         for run in self._runs:
-            parts = list(itertools.islice(remaining, len(run)))
-            block = concat(parts) if run[0] else tf.stack(parts)
+            tensors = list(itertools.islice(remaining, len(run)))
+            block = concat(tensors) if run[0] else tf.stack(tensors)
             vectors.append(block if len(run[0]) <= 1 else tf.reshape(block, [-1]))
         return concat(vectors)
 
@@ -53,11 +53,11 @@ class Layout:
         return tensors
 
 
-def concat(parts: Sequence[Any]) -> tf.Tensor:
-    """`tf.concat` on the first axis, with no op for a single part."""
-    return tf.concat(parts, 0) if len(parts) > 1 else tf.convert_to_tensor(parts[0])
+def concat(tensors: Sequence[Any]) -> tf.Tensor:
+    """`tf.concat` on the first axis, with no op for a single tensor."""
+    return tf.concat(tensors, 0) if len(tensors) > 1 else tf.convert_to_tensor(tensors[0])
 
 
 def split(tensor: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
-    """`tf.split` on the first axis, with no op for a single part."""
+    """`tf.split` on the first axis, with no op for a single tensor."""
     return tf.split(tensor, sizes) if len(sizes) > 1 else [tensor]

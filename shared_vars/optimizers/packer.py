@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from shared_vars._tf import keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.optimizers import layout, rules, storage
+from shared_vars.optimizers import layout, reasons, storage
 from shared_vars.optimizers.plan import Candidate, PackingOptions, Plan, make_plan
 from shared_vars.optimizers.slot_views import SlotView
 from shared_vars.variables import virtual
@@ -46,10 +46,10 @@ class Packer:
 
     def reason(self, optimizer: Any) -> str | None:
         """Why the optimizer takes the ordinary path, or will once it is built."""
-        return self.off or self.refusal or rules.optimizer_reason(optimizer, self.options)
+        return self.off or self.refusal or reasons.optimizer_reason(optimizer, self.options)
 
     def owner_reason(self, optimizer: Any, variables: Sequence[Any]) -> str | None:
-        return self.no_owners or rules.owner_reason(optimizer, variables)
+        return self.no_owners or reasons.owner_reason(optimizer, variables)
 
     def plan(self, optimizer: Any, variables: Sequence[Any]) -> Plan:
         """The plan for these variables. It changes nothing, and needs no built optimizer."""
@@ -61,13 +61,13 @@ class Packer:
             slots = [None if row[index] is None else backing(row[index]) for row in rows]
             devices = tuple(copy.device for copy in strategy.experimental_local_results(value))
             kind = value.dtype, devices, keras_optimizers.decays(optimizer, variable)
-            reason = rules.elementwise_reason(optimizer, variable, slots)
-            cut = None if reason else rules.cut_for_update(value, strategy)
-            is_sharded = rules.any_sharded([value])
+            reason = reasons.elementwise_reason(optimizer, variable, slots)
+            cut = None if reason else reasons.cut_for_update(value, strategy)
+            is_sharded = reasons.any_sharded([value])
             reason = reason or ("it is sharded" if is_sharded else None)
             shape_key = () if reason else layout.stacking_key(tuple(value.shape))
-            parts = () if cut is None else cut.shard_bytes(value.dtype)
-            candidates.append(Candidate(nbytes(value), kind, reason, shape_key, parts, is_sharded))
+            shards = () if cut is None else cut.shard_bytes(value.dtype)
+            candidates.append(Candidate(nbytes(value), kind, reason, shape_key, shards, is_sharded))
         no_owners = self.owner_reason(optimizer, variables) is not None
         return make_plan(
             candidates, self.options, 0 if no_owners else len(strategy.extended.worker_devices)
@@ -80,7 +80,7 @@ class Packer:
         with contextlib.ExitStack() as stack:
             if owned:
                 stack.enter_context(virtual.unmirrored())
-            if rules.any_sharded(variables):  # A slot may start as a copy of its whole variable.
+            if reasons.any_sharded(variables):  # A slot may start as a copy of its whole variable.
                 stack.enter_context(tf.device("CPU:0"))
             build()
         made = keras_optimizers.state(optimizer)[before:] if owned else []
@@ -128,7 +128,7 @@ class Packer:
     def _place(self, optimizer: Any, movable: list[Any], *, move: bool = True) -> None:
         """Makes the plan and its storage. Any of `movable` that it leaves out is mirrored."""
         former = [weakref.ref(backing(variable)) for variable in movable]
-        self.refusal = self.reason(optimizer) or rules.state_reason(optimizer)
+        self.refusal = self.reason(optimizer) or reasons.state_reason(optimizer)
         plan = () if self.refusal else self.plan(optimizer, keras_optimizers.trained(optimizer))
         rows = keras_optimizers.slots(optimizer)
         self.stores = [storage.Store(optimizer, unit, rows, move=move) for unit in plan]

@@ -171,13 +171,13 @@ def _report(optimizer: Any, variables: Sequence[Any]) -> PackingReport:
             buckets.append(BucketReport(members, first.dtype.name, devices, unit.nbytes, owner))
         for at in unit.members:
             if reason := unit.reason or packer.apart.get(at):
-                in_parts = f"{reason}, and each device updates a part"
+                in_shards = f"{reason}, and each device updates a shard"
                 skipped[at] = (
-                    Skip(names[at], in_parts) if unit.is_part else Skip(names[at], reason, owner)
+                    Skip(names[at], in_shards) if unit.is_shard else Skip(names[at], reason, owner)
                 )
         slots = [backing(row[at]) for row in rows for at in unit.members if row[at] is not None]
         for position, device in enumerate(devices):
-            if unit.is_part and owner != device:
+            if unit.is_shard and owner != device:
                 continue
             updates = owner in (None, device)
             work = (len(unit.members), unit.nbytes) if updates else (0, 0)
@@ -189,7 +189,7 @@ def _report(optimizer: Any, variables: Sequence[Any]) -> PackingReport:
         len(names),
         tuple(buckets),
         tuple(skipped[at] for at in sorted(skipped)),
-        {device: _total(shares, optimizer.built) for device, shares in loads.items()},
+        {device: _total(rows, optimizer.built) for device, rows in loads.items()},
         (f"Every device keeps all the slots: {no_owners}.",) if no_owners else (),
     )
 
@@ -202,7 +202,7 @@ def _on_devices(value: Any) -> Sequence[Any]:
 
 
 def _bytes_on(position: int, value: Any, has_whole: bool) -> int:
-    """What one device holds of a variable. `has_whole` decides for one that is not in parts."""
+    """What one device holds of a variable. `has_whole` decides for one that is not in shards."""
     storage = value.storage if isinstance(value, SlotView) else value
     if isinstance(storage, SplitVariable):
         return nbytes(storage.shards[position])
@@ -217,23 +217,23 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _total(shares: Sequence[Sequence[int]], built: bool) -> DeviceLoad:
-    weights, count, updated, slots = map(sum, zip(*shares))
+def _total(rows: Sequence[Sequence[int]], built: bool) -> DeviceLoad:
+    weights, count, updated, slots = map(sum, zip(*rows))
     return DeviceLoad(weights, count, updated, slots if built else None)
 
 
-def _combined(parts: Sequence[PackingReport]) -> PackingReport:
+def _combined(reports: Sequence[PackingReport]) -> PackingReport:
     """The report of an optimizer that passes each of its variables to another optimizer."""
     loads: dict[str, list[Any]] = {}
-    for part in parts:
-        for device, load in part.devices.items():
+    for each in reports:
+        for device, load in each.devices.items():
             loads.setdefault(device, []).append(dataclasses.astuple(load))
     return PackingReport(
-        sum(part.total for part in parts),
-        tuple(bucket for part in parts for bucket in part.buckets),
-        tuple(skip for part in parts for skip in part.skipped),
-        {device: _total(shares, built=True) for device, shares in loads.items()},
-        tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+        sum(each.total for each in reports),
+        tuple(bucket for each in reports for bucket in each.buckets),
+        tuple(skip for each in reports for skip in each.skipped),
+        {device: _total(rows, built=True) for device, rows in loads.items()},
+        tuple(dict.fromkeys(note for each in reports for note in each.notes)),
     )
 
 

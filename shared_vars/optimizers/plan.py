@@ -41,35 +41,35 @@ class Candidate:
         kind: Only variables of one kind share a bucket.
         reason: Why it must stay out of every bucket, if it must.
         shape_key: Variables that are equal in this take the fewest ops to join and to split.
-        part_bytes: If its rule can update it in parts, the size of each owner's part.
-        is_sharded: Whether it lies in those parts already.
+        shard_bytes: If its rule can update it in shards, the size of each owner's shard.
+        is_sharded: Whether it lies in those shards already.
     """
 
     nbytes: int
     kind: Hashable = None
     reason: str | None = None
     shape_key: Any = ()
-    part_bytes: tuple[int, ...] = ()
+    shard_bytes: tuple[int, ...] = ()
     is_sharded: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
-    """One reduction and one update: of a bucket of small variables, of a variable, or of a part.
+    """One reduction and one update: of a bucket of small variables, of a variable, or of a shard.
 
     Attributes:
         members: The variables, by their position in the optimizer.
         nbytes: Their size together.
         reason: Why a single variable is in no bucket. A bucket has none.
         owner: The position of the device that keeps the slots and updates. None means all do.
-        is_part: Whether it is only the owner's part of its variable. Each owner then has one.
+        is_shard: Whether it is only the owner's shard of its variable. Each owner then has one.
     """
 
     members: tuple[int, ...]
     nbytes: int
     reason: str | None = None
     owner: int | None = None
-    is_part: bool = False
+    is_shard: bool = False
 
     @property
     def is_bucket(self) -> bool:
@@ -82,7 +82,7 @@ Plan = tuple[Unit, ...]
 def make_plan(candidates: Sequence[Candidate], options: PackingOptions, owners: int = 0) -> Plan:
     """Fills buckets in order, and gives each unit to one of `owners` devices, if there are any.
 
-    Sharded variables are updated in parts. So are the largest others, until the owners are even.
+    Sharded variables are updated in shards. So are the largest others, until the owners are even.
     Nothing but the arguments goes into it, so all workers arrive at the same plan.
 
     >>> candidates = [Candidate(size) for size in (10, 900, 10, 500)]
@@ -95,7 +95,7 @@ def make_plan(candidates: Sequence[Candidate], options: PackingOptions, owners: 
     for at in sorted(range(len(candidates)), key=lambda at: -candidates[at].nbytes):
         if not owners or candidates[at].nbytes < SMALLEST_SPLIT_BYTES or _is_even(plan, owners):
             break
-        if candidates[at].part_bytes and at not in split:
+        if candidates[at].shard_bytes and at not in split:
             split.add(at)
             plan = _plan(candidates, options, owners, split)
     return plan
@@ -115,9 +115,9 @@ def _plan(
     for index, candidate in enumerate(candidates):
         large = f"it is large (over {limit:,} bytes)" if candidate.nbytes > limit else None
         reason = candidate.reason or large
-        if reason and index in split and candidate.part_bytes:
-            sizes = enumerate(candidate.part_bytes)
-            units += [Unit((index,), size, reason, owner, is_part=True) for owner, size in sizes]
+        if reason and index in split and candidate.shard_bytes:
+            sizes = enumerate(candidate.shard_bytes)
+            units += [Unit((index,), size, reason, owner, is_shard=True) for owner, size in sizes]
         elif reason:
             units.append(Unit((index,), candidate.nbytes, reason))
         else:
@@ -153,8 +153,8 @@ def _fill(sizes: dict[int, int], capacity: int) -> list[Unit]:
 def _assign_owners(units: list[Unit], owners: int) -> Plan:
     """Gives each unit, the largest first, to the device that has the fewest bytes so far."""
     loads = [0] * owners
-    # Parts add the same load to every device.
-    whole = [at for at, unit in enumerate(units) if not unit.is_part]
+    # Shards add the same load to every device.
+    whole = [at for at, unit in enumerate(units) if not unit.is_shard]
     for at in sorted(whole, key=lambda at: -units[at].nbytes):
         owner = loads.index(min(loads))
         loads[owner] += units[at].nbytes

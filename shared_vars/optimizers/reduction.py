@@ -11,14 +11,14 @@ import tensorflow as tf
 
 from shared_vars._tf import distribute, keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.optimizers import rules
+from shared_vars.optimizers import reasons
 from shared_vars.optimizers.packer import Packer
 from shared_vars.optimizers.storage import Store
 from shared_vars.variables.cuts import Cut
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class Recipient:
     """What one gradient of a step is for: some members of a bucket, or a unit that is no bucket.
 
     A member of a bucket is alone in a step in which its gradient cannot be laid beside the others.
@@ -29,16 +29,16 @@ class Part:
     joined: bool = False
 
 
-def gather_parts(
+def route_gradients(
     optimizer: Any,
     packer: Packer,
     gradients: Sequence[Any],
     variables: Sequence[Any],
     split: Callable[[Any, Cut], Sequence[Any]] = lambda gradient, cut: cut.split(gradient),
-) -> tuple[list[Part], list[Any]]:
-    """A step's parts, and one replica's gradient for each.
+) -> tuple[list[Recipient], list[Any]]:
+    """A step's recipients, and one replica's gradient for each.
 
-    The gradients of a bucket are joined. That of a variable which is updated in parts is `split`.
+    The gradients of a bucket are joined. That of a variable which is updated in shards is `split`.
     """
     given = collections.defaultdict(list)
     for gradient, variable in zip(gradients, variables):
@@ -46,22 +46,22 @@ def gather_parts(
         given[keras_optimizers.index(optimizer, variable)].append(
             gradient if sparse else tf.convert_to_tensor(gradient)
         )
-    parts, tensors = [], []
+    recipients, tensors = [], []
     pieces: dict[int, list[Sequence[Any]]] = {}
     for store in packer.stores:
         joined = {}
         for index in filter(given.__contains__, store.variables):
-            if store.unit.is_part:
+            if store.unit.is_shard:
                 if index not in pieces:
                     pieces[index] = [split(_dense_or_rows(x), store.cut) for x in given[index]]
-                parts += [Part(store, (index,))] * len(given[index])
+                recipients += [Recipient(store, (index,))] * len(given[index])
                 tensors += [each[store.unit.owner or 0] for each in pieces[index]]
                 continue
             first, *repeats = given[index]
             if store.unit.is_bucket:
                 if optimizer.gradient_accumulation_steps:
                     first = tf.convert_to_tensor(first)  # Keras adds it to a dense sum anyway.
-                reason = rules.gradient_reason(first, backing(store.variables[index]))
+                reason = reasons.gradient_reason(first, backing(store.variables[index]))
                 reason = "a step lists it twice" if repeats else reason
                 if keras_optimizers.decays(optimizer, store.variables[index]) != store.decays:
                     reason = "its weight decay has changed"
@@ -69,12 +69,12 @@ def gather_parts(
                     joined[index] = first
                     continue
                 packer.apart[index] = f"in some steps, {reason}"
-            parts += [Part(store, (index,))] * len(given[index])
+            recipients += [Recipient(store, (index,))] * len(given[index])
             tensors += given[index]
         if joined:
-            parts.append(Part(store, tuple(joined), joined=True))
+            recipients.append(Recipient(store, tuple(joined), joined=True))
             tensors.append(store.join(joined))
-    return parts, tensors
+    return recipients, tensors
 
 
 def _dense_or_rows(gradient: Any) -> Any:
@@ -101,14 +101,14 @@ def sum_everywhere(gradients: Sequence[Any], variables: Sequence[Any]) -> list[A
 
 
 def sum_on_owners(
-    strategy: Any, parts: Sequence[Part], by_replica: Sequence[Sequence[Any]]
+    strategy: Any, recipients: Sequence[Recipient], by_replica: Sequence[Sequence[Any]]
 ) -> list[Any]:
-    """Across replicas, each part's gradient of the whole batch, on the part's owner."""
+    """Across replicas, each recipient's gradient of the whole batch, on the recipient's owner."""
     extended = strategy.extended
     if strategy.num_replicas_in_sync == 1:
         return list(by_replica[0])
-    values = [distribute.per_replica(shares) for shares in zip(*by_replica)]
-    owners = [part.store.unit.owner for part in parts]
+    values = [distribute.per_replica(terms) for terms in zip(*by_replica)]
+    owners = [recipient.store.unit.owner for recipient in recipients]
     if not (
         distribute.has_several_workers(strategy) or distribute.chooses_its_reductions(extended)
     ):
@@ -147,10 +147,10 @@ def receive(deliveries: Sequence[Delivery], values: Sequence[tf.Tensor]) -> None
         store, unit = delivery.store, delivery.store.unit
         if delivery.rows is not None:
             rows = (
-                delivery.rows + store.cut.start(unit.owner or 0) if unit.is_part else delivery.rows
+                delivery.rows + store.cut.start(unit.owner or 0) if unit.is_shard else delivery.rows
             )
             backing(store.variable).scatter_update(tf.IndexedSlices(value, rows))
-        elif unit.is_part:
+        elif unit.is_shard:
             pieces[unit.members].append(value)
             if len(pieces[unit.members]) == store.cut.count:
                 store.receive(store.cut.join(pieces[unit.members]))
@@ -159,20 +159,20 @@ def receive(deliveries: Sequence[Delivery], values: Sequence[tf.Tensor]) -> None
 
 
 def deliveries(
-    optimizer: Any, packer: Packer, parts: Sequence[Part], sums: Sequence[Any]
+    optimizer: Any, packer: Packer, recipients: Sequence[Recipient], sums: Sequence[Any]
 ) -> list[Delivery]:
     """All that a step with these gradients changes in mirrored variables."""
-    if rules.overwrites_with_averages(optimizer):
+    if reasons.overwrites_with_averages(optimizer):
         return [Delivery(store) for store in packer.stores if not store.is_sharded]
     changed: dict[Store, Delivery] = {}
-    for part, gradient in zip(parts, sums):
-        store = part.store
+    for recipient, gradient in zip(recipients, sums):
+        store = recipient.store
         by_rows = (
             isinstance(gradient, tf.IndexedSlices)
             and store not in changed
             and not store.unit.is_bucket
-            and not (store.unit.is_part and store.cut.axis)
-            and rules.changes_only_given_rows(optimizer, store.variable)
+            and not (store.unit.is_shard and store.cut.axis)
+            and reasons.changes_only_given_rows(optimizer, store.variable)
         )
         if not store.is_sharded:
             changed[store] = Delivery(store, gradient.indices if by_rows else None)

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from shared_vars._tf import keras_optimizers
 from shared_vars._tf.keras_optimizers import backing
-from shared_vars.optimizers import layout, rules
+from shared_vars.optimizers import layout, reasons, stand_ins
 from shared_vars.optimizers.plan import Unit
 from shared_vars.optimizers.slot_views import SlotView
 from shared_vars.variables import keras_weights, virtual
@@ -32,9 +32,9 @@ class Store:
         decays: Whether weight decay applies to them.
         layout: How they lie end to end in a bucket.
         is_sharded: Whether its variable is sharded.
-        cut: If the unit is a part, how its variable is cut.
-        target: What the rule updates: the single variable, a sharded one's part, or a copy that
-            holds the values of a bucket or of a mirrored variable's part for the length of a step.
+        cut: If the unit is a shard, how its variable is cut.
+        target: What the rule updates: the single variable, a sharded one's shard, or a copy that
+            holds the values of a bucket or of a mirrored variable's shard for the length of a step.
         slots: For each of the optimizer's lists of slots, the slot of `target`.
     """
 
@@ -53,28 +53,28 @@ class Store:
         ]
         rows = {name: [row[index] for index in order] for name, row in slots.items()}
         self.decays = keras_optimizers.decays(optimizer, trained[order[0]])
-        self.is_sharded = rules.any_sharded(self._values)
-        self._slots_in_parts: list[SplitVariable] = []
-        if unit.is_part:
-            self._take_part(optimizer, {name: row[0] for name, row in rows.items()})
+        self.is_sharded = reasons.any_sharded(self._values)
+        self._sharded_slots: list[SplitVariable] = []
+        if unit.is_shard:
+            self._take_shard(optimizer, {name: row[0] for name, row in rows.items()})
             return
         if not unit.is_bucket:
             self.target = trained[order[0]]
             self.slots = {name: self._move_to_owner(row[0]) for name, row in rows.items()}
             return
 
-        self.layout = layout.Layout([shapes[index] for index in order])
+        self.layout = layout.VectorLayout([shapes[index] for index in order])
         edges = [0, *itertools.accumulate(math.prod(shapes[index]) for index in order)]
         self._spans = dict(zip(order, map(range, edges, edges[1:])))
         # Weights that were made in the present trace cannot be read yet. `load` fills this vector.
         dtype = self._values[0].dtype
         values = self._new_variable("packed_values", lambda: tf.zeros([self.layout.size], dtype))
-        self.target = keras_optimizers.as_keras(optimizer, values)
+        self.target = stand_ins.as_keras(optimizer, values)
         self.slots = {}
         self._copied: list[tuple[Any, Sequence[Any]]] = [(values, self._values)]
         for name, row in rows.items():
             vector = self._new_vector(name, [backing(slot) for slot in row])
-            self.slots[name] = keras_optimizers.as_keras(optimizer, vector)
+            self.slots[name] = stand_ins.as_keras(optimizer, vector)
             # Keras's callbacks pass averages to `extended.update`, and TensorFlow's strategies
             # accept only real variables there.
             if not move or (name == keras_optimizers.AVERAGES and unit.owner is None):
@@ -86,7 +86,7 @@ class Store:
     @property
     def is_copied(self) -> bool:
         """Whether `target` is a copy, which must be loaded before an update."""
-        return self.unit.is_bucket or (self.unit.is_part and not self.is_sharded)
+        return self.unit.is_bucket or (self.unit.is_shard and not self.is_sharded)
 
     @property
     def variable(self) -> Any:
@@ -94,18 +94,19 @@ class Store:
         return self.variables[self.unit.members[0]]
 
     def member(self, index: int, vector: Any) -> SlotView:
-        """One variable's part of this bucket's `target`, or of one of its `slots`."""
+        """One variable's span of this bucket's `target`, or of one of its `slots`."""
         shape = tuple(self.variables[index].shape)
         return SlotView(backing(vector), self._spans[index], shape, self.variables[index].name)
 
     def join(self, gradients: Mapping[int, tf.Tensor]) -> tf.Tensor:
         """One vector from some members' gradients, with zeros for the others."""
-        parts = []
+        tensors = []
         for index, value in zip(self.variables, self._values):
-            part = gradients[index] if index in gradients else tf.zeros(value.shape, value.dtype)
-            exact = part.shape.is_fully_defined()
-            parts.append(part if exact else tf.ensure_shape(part, value.shape))
-        return self.layout.join(parts)
+            own = gradients[index] if index in gradients else tf.zeros(value.shape, value.dtype)
+            tensors.append(
+                own if own.shape.is_fully_defined() else tf.ensure_shape(own, value.shape)
+            )
+        return self.layout.join(tensors)
 
     def mask(self, indices: Sequence[int]) -> tf.Tensor:
         """A vector that is true where these members lie."""
@@ -115,17 +116,17 @@ class Store:
 
     def load(self) -> None:
         """Fills the copies on the current device, before their update."""
-        if self.unit.is_part:
+        if self.unit.is_shard:
             pieces = self.cut.split(tf.convert_to_tensor(self._values[0]))
             virtual.assign_here(backing(self.target), pieces[self.unit.owner or 0])
             return
-        for vector, parts in self._copied:
-            virtual.assign_here(vector, self.layout.join(list(map(backing, parts))))
+        for vector, members in self._copied:
+            virtual.assign_here(vector, self.layout.join(list(map(backing, members))))
 
     def unload(self) -> None:
         """Passes a bucket's vectors on to its variables on the current device, after its update."""
-        for vector, parts in self._copied:
-            self._split_into(tf.convert_to_tensor(vector), parts)
+        for vector, members in self._copied:
+            self._split_into(tf.convert_to_tensor(vector), members)
 
     def receive(self, value: tf.Tensor) -> None:
         """Gives the current device's copies the new value of the bucket or the whole variable."""
@@ -135,28 +136,28 @@ class Store:
             virtual.assign_here(self._values[0], value)
 
     def resources(self) -> list[tf.Variable]:
-        """Every variable that an update of this unit uses. A sharded one stands for its parts."""
-        if self.unit.is_part:
+        """Every variable that an update of this unit uses. A sharded one stands for its shards."""
+        if self.unit.is_shard:
             copy = [backing(self.target)] if self.is_copied else []
-            return [*self._values, *self._slots_in_parts, *copy]
+            return [*self._values, *self._sharded_slots, *copy]
         own = [slot for slot in (self.target, *self.slots.values()) if slot is not None]
         return [*self._values, *map(backing, own)]
 
-    def _take_part(self, optimizer: Any, slots: Mapping[str, Any]) -> None:
-        """The store of the first part cuts the slots up, and the others find them so."""
+    def _take_shard(self, optimizer: Any, slots: Mapping[str, Any]) -> None:
+        """The store of the first shard cuts the slots up, and the others find them so."""
         value, owner = self._values[0], self.unit.owner or 0
-        self.cut = cast(Cut, rules.cut_for_update(value, self._strategy))
+        self.cut = cast(Cut, reasons.cut_for_update(value, self._strategy))
         if self.is_sharded:
-            part = value.shards[owner]
+            shard = value.shards[owner]
         else:
             shape = self.cut.shard_shape(owner)
-            part = self._new_variable("part_values", lambda: tf.zeros(shape, value.dtype))
-        self.target = keras_optimizers.as_keras(optimizer, part)
+            shard = self._new_variable("shard_values", lambda: tf.zeros(shape, value.dtype))
+        self.target = stand_ins.as_keras(optimizer, shard)
         self.slots = {}
         for name, slot in slots.items():
             storage = backing(slot).storage if owner else self._shard(slot, self.cut)
-            self._slots_in_parts.append(storage)
-            self.slots[name] = keras_optimizers.as_keras(optimizer, storage.shards[owner])
+            self._sharded_slots.append(storage)
+            self.slots[name] = stand_ins.as_keras(optimizer, storage.shards[owner])
 
     def _shard(self, slot: Any, cut: Any) -> SplitVariable:
         with tf.device(host_of(self._strategy)):
@@ -167,8 +168,8 @@ class Store:
         return storage
 
     def _split_into(self, vector: tf.Tensor, variables: Sequence[Any]) -> None:
-        for variable, part in zip(variables, self.layout.split(vector)):
-            virtual.assign_here(backing(variable), part)
+        for variable, value in zip(variables, self.layout.split(vector)):
+            virtual.assign_here(backing(variable), value)
 
     def _move_to_owner(self, slot: Any) -> Any:
         if slot is None or self.unit.owner is None:
@@ -185,8 +186,8 @@ class Store:
         view = SlotView(storage, span, shape, name, self.unit.owner, self._strategy)
         virtual.set_value_variable(slot, view)
 
-    def _new_vector(self, name: str, parts: Sequence[Any]) -> tf.Variable:
-        return self._new_variable(f"packed_{name.strip('_')}", lambda: self.layout.join(parts))
+    def _new_vector(self, name: str, slots: Sequence[Any]) -> tf.Variable:
+        return self._new_variable(f"packed_{name.strip('_')}", lambda: self.layout.join(slots))
 
     def _new_variable(self, name: str, initial_value: Any) -> tf.Variable:
         name = name.partition(":")[0]

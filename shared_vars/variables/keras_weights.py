@@ -1,5 +1,5 @@
 # ruff: noqa: SLF001
-"""Keeps a Keras 3 variable from putting the whole of its sharded value on one device."""
+"""Keeps a Keras 3 variable from putting all of its sharded value on one device."""
 
 from __future__ import annotations
 

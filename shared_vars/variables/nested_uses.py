@@ -6,6 +6,7 @@ of the variable is therefore kept with the trace, and repeated before each call 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,14 +14,14 @@ from shared_vars._tf import replica_threads
 from shared_vars._tf.classes import wrap_method
 
 Preparation = Callable[[], None]
+# By graph, its preparations, as the keys of a dict, which keeps their order.
+_RECORDED: weakref.WeakKeyDictionary[Any, dict[Preparation, None]] = weakref.WeakKeyDictionary()
 
 
 def record(prepare: Preparation) -> None:
     """Has `prepare` called before each later call of the functions that the replica is tracing."""
     for graph in replica_threads.nested_graphs():
-        if not hasattr(graph, "shared_vars_preparations"):
-            graph.shared_vars_preparations = {}  # A set that keeps its order.
-        graph.shared_vars_preparations[prepare] = None
+        _RECORDED.setdefault(graph, {})[prepare] = None
 
 
 def is_recorded_in_this_loop(prepare: Preparation) -> bool:
@@ -43,4 +44,4 @@ def _prepare_and_call(concrete: Any, call: Any, /, *args: Any, **kwargs: Any) ->
 
 
 def _recorded(graph: Any) -> list[Preparation]:
-    return list(getattr(graph, "shared_vars_preparations", ()))
+    return list(_RECORDED.get(graph, ()))

@@ -19,7 +19,7 @@ SHAPES = st.lists(st.lists(st.integers(0, 3), max_size=3).map(tuple), min_size=1
 def test_join_is_row_major_and_split_undoes_it(shapes):
     random = np.random.default_rng(0)
     arrays = [np.array(random.normal(size=shape)) for shape in shapes]
-    plan = layout.Layout(shapes)
+    plan = layout.VectorLayout(shapes)
     vector = plan.join([tf.constant(array) for array in arrays])
     assert plan.size == sum(map(math.prod, shapes))
     assert_same([vector.numpy()], [np.concatenate([array.ravel() for array in arrays])])

@@ -39,9 +39,9 @@ def test_an_embedding_that_is_half_the_model_has_a_device_to_itself():
 
 def test_variables_are_split_only_until_the_owners_are_even():
     def split(*sizes):
-        candidates = [Candidate(size << 20, part_bytes=(size << 18,) * 4) for size in sizes]
+        candidates = [Candidate(size << 20, shard_bytes=(size << 18,) * 4) for size in sizes]
         return {
-            unit.members[0] for unit in make_plan(candidates, PackingOptions(), 4) if unit.is_part
+            unit.members[0] for unit in make_plan(candidates, PackingOptions(), 4) if unit.is_shard
         }
 
     assert split(4, 4, 4, 4) == set()

@@ -1,4 +1,4 @@
-"""Variables that are updated in parts take one device's steps, whatever the rule."""
+"""Variables that are updated in shards take one device's steps, whatever the rule."""
 
 import keras
 import numpy as np
@@ -7,7 +7,8 @@ import tensorflow as tf
 from keras import optimizers
 
 import shared_vars
-from shared_vars.optimizers import rules
+from shared_vars._tf import distribute
+from shared_vars.optimizers import reasons
 from tests.packing.test_every_optimizer import CLASSES, WRAPPERS
 from tests.sharding.twins import ONE_DEVICE, assert_close, sharded
 from tests.support import mirrored
@@ -33,7 +34,7 @@ SETTINGS = {
     ),
     "subclass": lambda: Unknown(0.1),
 }
-ROWS = np.array([[0, 28, 0, 8], [9, 8, 0, 1]])  # Some are repeated, and a part may get none.
+ROWS = np.array([[0, 28, 0, 8], [9, 8, 0, 1]])  # Some are repeated, and a shard may get none.
 
 
 def trained(make, strategy, wrap=lambda step: step):
@@ -72,8 +73,8 @@ def test_sharded_variables(name):
 
 @pytest.mark.parametrize(("name", "nested"), [("clipnorm", True), ("everything", False)])
 def test_very_large_mirrored_variables(name, nested, monkeypatch):
-    monkeypatch.setattr(rules, "share_memory", lambda devices: False)
-    monkeypatch.setattr("shared_vars.optimizers.joint_updates.possible", lambda: not nested)
+    monkeypatch.setattr(reasons, "share_memory", lambda devices: False)
+    monkeypatch.setattr(distribute, "may_merge_call", lambda extended: not nested)
     make = lambda: shared_vars.packed(SETTINGS[name](), max_variable_bytes=100)  # noqa: E731
     state, optimizer = trained(make, mirrored(3), tf.function)
     report = shared_vars.packing_report(optimizer)

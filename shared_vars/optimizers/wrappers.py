@@ -1,4 +1,5 @@
 """The methods that we wrap on a Keras 3 optimizer, and the path that each step takes."""
+# ruff: noqa: SLF001
 
 from __future__ import annotations
 
@@ -13,7 +14,7 @@ import tensorflow as tf
 from shared_vars._tf import autograph, distribute, keras_optimizers
 from shared_vars._tf.classes import wrap_method
 from shared_vars._tf.collective_internals import in_xla
-from shared_vars.optimizers import checkpoints, packing_report, reduction, rules, step
+from shared_vars.optimizers import checkpoints, packing_report, reasons, reduction, step
 from shared_vars.optimizers.packer import Packer
 from shared_vars.optimizers.plan import PackingOptions
 from shared_vars.settings import settings_of
@@ -56,7 +57,7 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     variables = next(iter((*args, *kwargs.values())), None)
     restoring = checkpoints.restoring_afterwards(optimizer)
     with (
-        keras_optimizers.creating_variables(optimizer),
+        _creating_variables(optimizer),
         restoring,
         _mirroring_other_state(optimizer),
         _explaining_unset_weights(optimizer),
@@ -67,6 +68,23 @@ def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
             build(*args, **kwargs)
     checkpoints.check_deferred_restore(optimizer)
     return None
+
+
+@contextlib.contextmanager
+def _creating_variables(optimizer: Any) -> Iterator[None]:
+    """Steps out of any trace and any replica, into the optimizer's strategy.
+
+    A `build` may assign to its slots, as ScheduleFreeAdamW's does. In a replica that would reach
+    one copy, and in a function's first trace none, since TensorFlow never runs that trace.
+    """
+    strategy = keras_optimizers.strategy_of(optimizer)
+    with tf.init_scope(), contextlib.ExitStack() as stack:
+        on_one = one_device.current() is not None or distribute.only_device() is not None
+        if distribute.in_replica_of(strategy) or (on_one and not distribute.is_default(strategy)):
+            stack.enter_context(one_device.across_replicas(strategy))
+        elif not tf.distribute.has_strategy() and not distribute.is_default(strategy):
+            stack.enter_context(strategy.scope())
+        yield
 
 
 def _mirroring_other_state(optimizer: Any) -> contextlib.AbstractContextManager[None]:
@@ -109,7 +127,7 @@ def _is_keras_wrapper(optimizer: Any) -> bool:
     """Whether this is one of Keras's own wrappers, which leave the reduction to what they wrap."""
     if type(optimizer) is keras.optimizers.LossScaleOptimizer:
         return not keras_optimizers.inner_optimizers(optimizer.inner_optimizer)
-    return type(optimizer) in rules.built_in(["MultiOptimizer"])
+    return type(optimizer) in reasons.built_in(["MultiOptimizer"])
 
 
 def _apply(
@@ -207,7 +225,7 @@ def _with_sums(
     """The ordinary path: every replica gets the sums, and takes one device's step on its copies."""
     strategy = keras_optimizers.strategy_of(optimizer)
     sums = reduction.sum_everywhere(grads, variables)
-    if rules.any_sharded(keras_optimizers.trained(optimizer) if optimizer.built else variables):
+    if reasons.any_sharded(keras_optimizers.trained(optimizer) if optimizer.built else variables):
         sharded.require_replicas_own_graph("the optimizer steps")
 
         @autograph.unconverted

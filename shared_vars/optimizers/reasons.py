@@ -96,7 +96,7 @@ def any_sharded(variables: Sequence[Any]) -> bool:
 
 
 def cut_for_update(value: tf.Variable, strategy: Any) -> Cut | None:
-    """The parts in which a variable can be updated, if its rule is element-wise."""
+    """The shards in which a variable can be updated, if its rule is element-wise."""
     if isinstance(value, SplitVariable):
         return value.cut
     if settings_of(strategy) is None or distribute.collective_ops(strategy.extended) is None:
@@ -114,7 +114,7 @@ def share_memory(devices: Sequence[str]) -> bool:
 
 
 def elementwise_reason(optimizer: Any, variable: Any, slots: Sequence[Any]) -> str | None:
-    """Whether a variable with these slots can be updated in a bucket, or in parts."""
+    """Whether a variable with these slots can be updated in a bucket, or in shards."""
     value = keras_optimizers.backing(variable)
     if isinstance(optimizer, built_in(_WHOLE_VARIABLE)):
         return f"{type(optimizer).__name__} looks at a whole variable"
