@@ -181,7 +181,7 @@ def fit_on_a_worker(rank):
         from_chief = tf.Variable(tf.fill([60], float(rank)))
     model = make_model(strategy, keras.optimizers.Adam)
     twins.fit(model)
-    return len(from_chief.parts), from_chief.numpy().max(), state(model)
+    return len(from_chief.shards), from_chief.numpy().max(), state(model)
 
 
 def test_two_workers_with_two_parts_each(run_cluster):  # noqa: F811

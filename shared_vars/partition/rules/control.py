@@ -7,6 +7,7 @@ cond or loop is one of the replica's ops. If not, there is one cond or loop arou
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,11 +30,11 @@ from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.program import Joint, Program
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules.containers import can_split
+from shared_vars.partition.rules.gathering import Anchor, ByDevice, on_each
 from shared_vars.partition.rules.signatures import rule
 from shared_vars.partition.rules.state import Copies
 
 _CONTROL_OPS = ("If", "Case", "While", "PartitionedCall")
-Parts = list[list[Any]]  # For each of some tensors, its value on each device.
 
 
 @rule("Identity IdentityN PreventGradient StopGradient")
@@ -64,7 +65,9 @@ def _call(node: Node) -> list[Any]:
     program = Program(dataclasses.replace(node.program.options, compiled=True), node.program)
     results = node.walk(program, body, node.inputs, node.wanted)
 
-    def build(mesh: Any, schedules: list[Schedule], given: Parts, captured: list[Parts]) -> Parts:
+    def build(
+        mesh: Any, schedules: list[Schedule], given: ByDevice, captured: list[ByDevice]
+    ) -> ByDevice:
         return schedules[0].run(mesh, captured[0])
 
     return _choice(node, [program], [results], [], build)
@@ -81,7 +84,9 @@ def _cond(node: Node) -> list[Any]:
         arguments = [_in_branch(x, node.inputs[0], number) for x in node.inputs[1:]]
         results.append(node.walk(programs[-1], body, arguments, node.wanted))
 
-    def build(mesh: Any, schedules: list[Schedule], given: Parts, captured: list[Parts]) -> Parts:
+    def build(
+        mesh: Any, schedules: list[Schedule], given: ByDevice, captured: list[ByDevice]
+    ) -> ByDevice:
         def branch(at: int) -> Callable[[], Any]:
             return lambda: [tf.constant(0), schedules[at].run(mesh, captured[at])]
 
@@ -206,27 +211,48 @@ def _loop(node: Node) -> list[Any]:
         program.outputs = [
             program.own(results[at].get(x.layout, node.need)) for at, x in carried.items()
         ]
-    testing, (goes_on,) = enter(test, [0])
+    testing, (condition,) = enter(test, [0])
     with testing.building():
-        testing.outputs = [testing.own(goes_on.get(WHOLE, node.need))]
+        testing.outputs = [testing.own(condition.get(WHOLE, node.need))]
     shapes = [x.shape for x in program.inputs]
+    # Turns that overlap would each hold the weights that they have gathered.
+    reads_shards = any(isinstance(x, Anchor) for x in program.reads)
+    turns_at_once = 1 if reads_shards else node.attr("parallel_iterations")
 
-    def build(mesh: Any, schedules: list[Schedule], given: Parts, captured: list[Parts]) -> Parts:
-        def shaped(state: Parts) -> Parts:
-            return [[_as_shape(x, shape) for x in parts] for parts, shape in zip(state, shapes)]
+    def build(
+        mesh: Any, schedules: list[Schedule], given: ByDevice, captured: list[ByDevice]
+    ) -> ByDevice:
+        def shaped(state: ByDevice) -> ByDevice:
+            pairs = zip(state, shapes)
+            if mesh is None:
+                return [[_as_shape(shape, x) for x in own] for own, shape in pairs]
+            return [on_each(mesh, functools.partial(_as_shape, shape), own) for own, shape in pairs]
 
-        return tf.while_loop(
-            lambda state: _agreed(mesh, schedules, schedules[0].run(mesh, state + captured[0])[0]),
-            lambda state: [shaped(schedules[1].run(mesh, state + captured[1]))],
-            [shaped(given)],
-            [[[shape] * len(parts) for shape, parts in zip(shapes, given)]],
-            node.attr("parallel_iterations"),
-        )[0]
+        def goes_on(state: ByDevice) -> Any:
+            return _agreed(mesh, schedules, schedules[0].run(mesh, state + captured[0])[0])
+
+        with tf.compat.v1.get_default_graph().device(_beside_its_input):
+            return tf.while_loop(
+                goes_on,
+                lambda state: [shaped(schedules[1].run(mesh, state + captured[1]))],
+                [shaped(given)],
+                [[[shape] * len(own) for shape, own in zip(shapes, given)]],
+                turns_at_once,
+            )[0]
 
     first = [node.inputs[at].get(x.layout, node.need) for at, x in carried.items()]
     made = {at: node.result(at, x.layout, None, x.facts) for at, x in carried.items()}
     _region(node, [testing, program], first, list(made.values()), build)
     return [made.get(at, value) for at, value in enumerate(node.inputs)]
+
+
+def _beside_its_input(op: Any) -> str:
+    """Places the Identity that TensorFlow puts after each result of a loop's body.
+
+    With no device it would run on the first GPU, and every replica's state would go there and back
+    in each turn.
+    """
+    return op.device or (op.inputs[0].device if op.type == "Identity" else "")
 
 
 def _at_entry(facts: Facts) -> Facts:
@@ -242,7 +268,7 @@ def _is_invariant(body: Any, at: int) -> bool:
     return tensor is body.inputs[at]
 
 
-def _as_shape(tensor: Any, shape: tf.TensorShape) -> Any:
+def _as_shape(shape: tf.TensorShape, tensor: Any) -> Any:
     tensor = tf.identity(tensor)
     tensor.set_shape(shape)
     return tensor
@@ -261,7 +287,7 @@ def _region(
     parent, schedules = node.program, [Schedule(x) for x in programs]
     inputs = [*given, *(tensor for x in schedules for tensor in x.captured)]
 
-    def run(mesh: Any, parts: Parts) -> Parts:
+    def run(mesh: Any, parts: ByDevice) -> ByDevice:
         remaining = iter(parts[len(given) :])
         captured = [[next(remaining) for _ in x.captured] for x in schedules]
         return build(mesh, schedules, parts[: len(given)], captured)
