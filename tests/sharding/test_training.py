@@ -9,7 +9,7 @@ import tf_keras
 
 import shared_vars
 from benchmarks.sharding import bytes_moved
-from shared_vars.optimizers import rules
+from shared_vars.optimizers import reasons
 from shared_vars.variables.sharded import SplitVariable
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
 from tests.sharding import twins
@@ -164,7 +164,7 @@ def test_a_lookup_moves_only_its_rows():
 
 
 def test_fit_updates_very_large_mirrored_variables_in_parts(monkeypatch):
-    monkeypatch.setattr(rules, "share_memory", lambda devices: False)
+    monkeypatch.setattr(reasons, "share_memory", lambda devices: False)
 
     def optimizer():
         return shared_vars.packed(keras.optimizers.Adagrad(0.1), max_variable_bytes=100)
