@@ -18,14 +18,6 @@ from shared_vars._tf.protos import AttrValue
 __all__ = ["AllReduceCrossDeviceOps", "CollectiveAllReduce", "PerReplica", "in_xla"]
 
 
-def in_trace_of_every_replica() -> bool:
-    """Whether the current graph is, or lies in, one that is marked `serves_every_replica`."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function and not getattr(graph, "serves_every_replica", False):
-        graph = graph.outer_graph
-    return bool(graph.building_function)
-
-
 def orders_its_ops(graph: Any) -> bool:
     """Whether TensorFlow will keep this graph's uses of a resource in the order of the program."""
     return bool(graph._add_control_dependencies)
@@ -34,13 +26,13 @@ def orders_its_ops(graph: Any) -> bool:
 def from_caller(key: Hashable, value: Callable[[], Any], default: int) -> Any:
     """An int32 scalar that `value` gives anew whenever the outermost function is called.
 
-    Unlike `capture_call_time_value`, it passes through conds and loops, and through any graph that
-    is marked `serves_one_caller`. A graph that cannot take a further argument gets `default`.
+    Unlike `capture_call_time_value`, it passes through conds and loops. A graph that cannot take a
+    further argument gets `default`.
     """
     if tf.executing_eagerly():
         return value()
     graph = tf.compat.v1.get_default_graph()
-    while any(getattr(graph, x, False) for x in ("is_control_flow_graph", "serves_one_caller")):
+    while getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph
     # The graphs that a tape builds for gradients neither order their ops nor take such arguments.
     if not (graph.building_function and orders_its_ops(graph)):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -22,6 +22,7 @@ from shared_vars._tf.protos import AttrValue, FunctionDef
 
 # These speak of the graph that the op is copied from.
 _NOT_COPIED = ("_class", "_output_shapes", "_has_manual_control_dependencies")
+_MUST_COMPILE = "_XlaMustCompile"
 
 
 def new_graph(name: str) -> Any:
@@ -40,8 +41,7 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> A
         node.attr.pop(name, None)
     for name, value in attributes.items():
         node.attr[name].CopyFrom(value)
-    called = [x.name for value in node.attr.values() for x in (value.func, *value.list.func)]
-    for name in filter(None, [*called, op.type * op.graph._is_function(op.type)]):
+    for name in _names_called(op.graph, node):
         function = _function(op.graph, name)
         if isinstance(function, atomic_function.AtomicFunction):
             graph._add_function_recursive(function)
@@ -52,6 +52,39 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> A
     inputs = [x if x.graph is graph else graph.capture(x) for x in inputs]
     made = ops._create_c_op(graph, node, inputs, [], op.op_def, extract_traceback=False)
     return graph._create_op_from_tf_operation(made, compute_device=False)
+
+
+def _names_called(graph: Any, node: Any) -> list[str]:
+    """The functions that a NodeDef calls, by an attribute or as its op."""
+    names = [x.name for value in node.attr.values() for x in (value.func, *value.list.func)]
+    return list(filter(None, [*names, node.op * graph._is_function(node.op)]))
+
+
+def nodes_run_by(op: Any) -> Iterator[Any]:
+    """The NodeDefs of an op, and of all in the functions that it calls, at any depth."""
+    unseen = [op.node_def]
+    seen: set[str] = set()
+    while unseen:
+        node = unseen.pop()
+        if not op.graph._is_function(node.op):
+            yield node
+        for name in sorted({*_names_called(op.graph, node)} - seen):
+            seen.add(name)
+            unseen += _function(op.graph, name).definition.node_def
+
+
+def scope_of(op: Any) -> str:
+    """The name scopes around an op, such as "model/dense", or around the op that it differentiates.
+
+    A scope that was opened again has had a number added to its name, which this takes off.
+    """
+    used, scopes, plain = op.graph._names_in_use, "", []
+    for name in op.name.removeprefix("gradient_tape/").split("/")[:-1]:
+        numbered = re.fullmatch(r"(.+)_(\d+)", name)
+        is_repeat = numbered and used.get((scopes + numbered[1]).lower(), 0) > int(numbered[2])
+        plain.append(numbered[1] if numbered and is_repeat else name)
+        scopes += name + "/"
+    return "/".join(plain)
 
 
 def _keep_python_functions(source: Any, graph: Any) -> None:
@@ -70,9 +103,7 @@ def body_of(op: Any, function: Any) -> Any:
 def is_compiled_call(op: Any) -> bool:
     """Whether XLA must compile the function that `op` calls."""
     attributes = _function(op.graph, op.get_attr("f").name).definition.attr
-    return any(
-        "_XlaMustCompile" in x and x["_XlaMustCompile"].b for x in (op.node_def.attr, attributes)
-    )
+    return any(_MUST_COMPILE in x and x[_MUST_COMPILE].b for x in (op.node_def.attr, attributes))
 
 
 def _function(graph: Any, name: str) -> Any:
@@ -103,6 +134,7 @@ class Piece:
         outputs: The tensors to return.
         effects: The ops that must run even if no output needs them.
         read_only: The indices of the resources among the inputs that no op changes.
+        compiled: Whether XLA compiles it, for whichever device calls it.
     """
 
     def __init__(
@@ -112,6 +144,7 @@ class Piece:
         outputs: Sequence[Any],
         effects: Sequence[Any],
         read_only: Collection[int],
+        compiled: bool,
     ) -> None:
         graph, name = body[0].graph, f"__inference_stage_{ops.uid()}"
         with graph._c_graph.get() as c_graph:
@@ -142,18 +175,16 @@ class Piece:
                         dtype=held.dtype, shape=held.shape
                     )
         self._outputs = [(x.dtype, x.shape) for x in outputs]
+        # Grappler would fold a stateless call on constants, with the runtime's kernels.
+        definition.signature.is_stateful |= compiled
         self._read_only, self._stateful = sorted(read_only), definition.signature.is_stateful
-        self._function = self._registered(definition, _called(body))
-
-    def definitions(self) -> list[FunctionDef]:
-        """The function, and then those that it may call."""
-        return [function.definition for function in (self._function, *self._function.children)]
-
-    def run_as(self, definition: FunctionDef) -> Piece:
-        """The same function with another body, which may call this one or what this one calls."""
-        other = copy.copy(self)
-        other._function = self._registered(definition, [self._function, *self._function.children])
-        return other
+        self._compiled = {_MUST_COMPILE: AttrValue(b=True)} if compiled else {}
+        if compiled:
+            definition.attr[_MUST_COMPILE].b = definition.attr["_noinline"].b = True
+        runtime = context.context()
+        runtime.add_function_def(definition)
+        options = atomic_function.CallOptions(is_stateful=self._stateful)
+        self._function = atomic_function.AtomicFunction(name, runtime, None, _called(body), options)
 
     def call(self, inputs: Sequence[Any]) -> Any:
         """The op that calls it, in the current graph."""
@@ -170,6 +201,7 @@ class Piece:
             # Inferring the body's shapes again takes time, and knows less than the graph that the
             # ops come from. Some ops fail on that.
             "_disable_call_shape_inference": AttrValue(b=True),
+            **self._compiled,
         }
         kind = "StatefulPartitionedCall" if self._stateful else "PartitionedCall"
         call = caller.create_op(
@@ -182,14 +214,6 @@ class Piece:
         if self._stateful and orderer and all(x.dtype != tf.resource for x in inputs):
             orderer.run_independently(call)  # Or each device would wait for the one before.
         return call
-
-    def _registered(self, definition: FunctionDef, callees: list[Any]) -> Any:
-        runtime = context.context()
-        runtime.add_function_def(definition)
-        options = atomic_function.CallOptions(is_stateful=self._stateful)
-        return atomic_function.AtomicFunction(
-            definition.signature.name, runtime, None, callees, options
-        )
 
 
 def _no_gradient(call: Any, *gradients: Any) -> Any:

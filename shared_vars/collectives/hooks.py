@@ -167,7 +167,7 @@ class _OneDevice:
             equal = (
                 not self._groups.across_workers
                 and value.shape.is_fully_defined()
-                and (self._tracing.same_shapes or internals.in_trace_of_every_replica())
+                and self._tracing.same_shapes
             )
             compare = self._group_size > 1 and not equal
             return self.member(options).sum(value, compare_sizes=compare)
@@ -224,12 +224,9 @@ class _OneDevice:
     @added
     def member(self: Any, options: Any) -> Member:
         options = self._options.merge(options)
-        # A trace that replicas share is made with one's launcher, and takes the id as an input.
-        context = tf.distribute.get_replica_context()
-        shared = hasattr(context, "defer")
         return Member(
             device=self._device,
-            replica_id=context.replica_id_in_sync_group if shared else self._replica_id,
+            replica_id=self._replica_id,
             groups=self._groups,
             default_group=self._default_group,
             token=self._get_ordering_token(),

@@ -34,7 +34,7 @@ class Member:
 
     Attributes:
         device: The device's name.
-        replica_id: Its place in a gather, as a number or a tensor.
+        replica_id: Its place in a gather.
         groups: Its groups.
         default_group: The one to use in a graph that cannot be told the calling thread's.
         token: The handle by which TensorFlow keeps the device's collectives in order.
@@ -42,7 +42,7 @@ class Member:
     """
 
     device: str
-    replica_id: Any
+    replica_id: int
     groups: keys.Groups
     default_group: keys.Lease
     token: tf.Tensor

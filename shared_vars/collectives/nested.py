@@ -134,10 +134,7 @@ def _outside_loop_frames(launch: Callable[[], Any]) -> Any:
     graph = tf.compat.v1.get_default_graph()
     while distribute.is_branch(graph):
         graph = graph.outer_graph
-    shared = hasattr(
-        tf.distribute.get_replica_context(), "defer"
-    )  # A shared trace has one loop for all.
-    if shared or graph is getattr(threading.current_thread(), "graph", None):
+    if graph is getattr(threading.current_thread(), "graph", None):
         return launch()
     return tf.function(launch, autograph=False, experimental_attributes={"_noinline": True})()
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +15,8 @@ from shared_vars.partition import messages
 from shared_vars.partition.programs.program import Exchange
 
 _SMALL = 4096  # Fewer elements than this are quicker added on one GPU than all-reduced.
+# For each strategy's `extended`, the traces of `eager_table` by their number of columns.
+_tables: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
 class Mesh:
@@ -24,7 +26,6 @@ class Mesh:
         devices: Those of this process.
         workers: How many processes there are. Each has as many devices.
         worker: This one's number.
-        copies: For each device, which copy of a mirrored variable is its own.
     """
 
     def __init__(self, strategy: Any) -> None:
@@ -32,21 +33,10 @@ class Mesh:
         self.devices: Sequence[Any] = strategy.extended.worker_devices
         self.workers: int = distribute.replica_count(strategy) // len(self.devices)
         self.worker: Any = distribute.worker_index(strategy.extended)
-        self.copies: Sequence[int] = range(len(self.devices))
-        self._tables: dict[int, Any] = {}
 
     @staticmethod
     def of(strategy: Any) -> Mesh:
-        """The strategy's own, which keeps the functions that `eager_table` has traced."""
-        attributes = vars(strategy.extended)
-        if "shared_vars_mesh" not in attributes:
-            attributes["shared_vars_mesh"] = Mesh(strategy)
-        return attributes["shared_vars_mesh"]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Mesh:
-        other = copy.copy(self)  # A copied strategy traces its own.
-        vars(other).update(_extended=copy.deepcopy(self._extended, memo), _tables={})
-        return other
+        return Mesh(strategy)
 
     @property
     def replicas(self) -> int:
@@ -127,11 +117,12 @@ class Mesh:
 
     def eager_table(self, numbers: Sequence[int]) -> Any:
         """`table` outside a trace, as an array."""
-        if len(numbers) not in self._tables:
+        traces = _tables.setdefault(self._extended, {})
+        if len(numbers) not in traces:
             spec = tf.TensorSpec([len(numbers)], tf.int64)
-            self._tables[len(numbers)] = function_calls.traced_once(self.table, spec)
+            traces[len(numbers)] = function_calls.traced_once(self.table, spec)
         line = tf.constant(numbers, tf.int64)
-        return function_calls.call_flat(self._tables[len(numbers)], [line]).numpy()
+        return function_calls.call_flat(traces[len(numbers)], [line]).numpy()
 
     def collect(self, tensor: Any) -> list[Any]:
         """Each worker's tensor, whatever its shape and dtype. This is slow."""

@@ -32,6 +32,7 @@ def walk(
             if op.type == "Placeholder" and id(op.outputs[0]) in values:
                 continue
             needed = [at for at, x in enumerate(op.outputs) if id(x) in used]
+            program.start_on(op)
             node = Node(op, [values[id(x)] for x in tensors], program, needed, walk)
             values.update(zip(map(id, op.outputs), _partition(node)))
     return [values[id(x)] if at in wanted else None for at, x in enumerate(graph.outputs)]

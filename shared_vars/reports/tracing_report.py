@@ -19,12 +19,15 @@ class TracedExchange:
 
     Attributes:
         number: Counts the step's exchanges from 1. Tensors with one number are sent together.
-        kind: "sum", "gather", "sparse gradient", "broadcast", or the workers' "message".
+        kind: "sum", "gather", "sparse gradient", "broadcast", or the workers' "message". With
+            `shard=True` there are more, such as "weight gather".
         shape: The whole tensor's, with None for a length that is not known before the step runs.
         dtype: The name of its dtype.
         bytes: Its size, if the shape is known.
         op: The type of the op that needs it, or "update" or "result".
         line: The line of the user's code that made that op.
+        layer: The name scopes around that op, which for Keras and Sonnet are a layer's path.
+        lacks_rule: Whether it is gathered only because there is no rule for that op.
     """
 
     number: int
@@ -34,6 +37,26 @@ class TracedExchange:
     bytes: int | None
     op: str
     line: str
+    layer: str
+    lacks_rule: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class UncompiledOps:
+    """Ops of one type that run without XLA, in a step that is to be compiled.
+
+    Attributes:
+        op: Their type, or "all".
+        count: How many there are in one replica, or None for all.
+        reason: Why XLA is not given them.
+        line, layer: Where the first of them comes from, as for an exchange.
+    """
+
+    op: str
+    count: int | None
+    reason: str
+    line: str
+    layer: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +68,10 @@ class TracedRun:
         replicas: The number of replicas in this process.
         traces: How many traces of the step they use.
         reason: Why each has a trace of its own, or None if they share.
-        compiled: Whether XLA compiles the shared trace.
+        compiled: Whether XLA compiles all of a replica's ops.
         partitioned: Whether it was traced for one device, and its graph partitioned.
         exchanges: If so, what the replicas exchange.
+        uncompiled: If XLA was asked for, the ops that run without it.
     """
 
     step: str
@@ -57,6 +81,7 @@ class TracedRun:
     compiled: bool = False
     partitioned: bool = False
     exchanges: tuple[TracedExchange, ...] = ()
+    uncompiled: tuple[UncompiledOps, ...] = ()
 
     @property
     def shared(self) -> bool:
@@ -77,20 +102,28 @@ class TracingReport(Printable):
             return "No step has been traced."
         rows = [(x.step, x.replicas, x.traces, _how(x)) for x in self.runs]
         tables = [table(("step", "replicas", "traces", "shared"), rows)]
-        for run in {x.step: x for x in self.runs if x.exchanges}.values():
-            lines = [
-                (x.number, x.kind, f"{x.dtype}{_shape(x)}", x.bytes or "?", x.op, x.line)
-                for x in run.exchanges
-            ]
-            header = ("exchange", "kind", "tensor", "bytes", "for", "at")
-            tables.append(f"{run.step}, latest trace:\n{table(header, lines)}")
+        for run in {x.step: x for x in self.runs if x.exchanges or x.uncompiled}.values():
+            if run.exchanges:
+                header = ("exchange", "kind", "tensor", "bytes", "for", "layer", "at")
+                lines = table(header, map(_exchange_row, run.exchanges))
+                tables.append(f"{run.step}, latest trace:\n{lines}")
+            if run.uncompiled:
+                left = [(x.op, x.count or "", x.reason, x.layer, x.line) for x in run.uncompiled]
+                lines = table(("op", "count", "because", "layer", "at"), left)
+                tables.append(f"{run.step}, not compiled:\n{lines}")
         return "\n\n".join(tables)
 
 
 def _how(run: TracedRun) -> str:
     if run.reason:
         return f"no: {run.reason}"
-    return "yes" + run.partitioned * ", partitioned" + run.compiled * ", with XLA"
+    xla = ", not all with XLA" if run.uncompiled else run.compiled * ", with XLA"
+    return "yes" + run.partitioned * ", partitioned" + xla
+
+
+def _exchange_row(x: TracedExchange) -> tuple[object, ...]:
+    cause = x.op + x.lacks_rule * " (no rule)"
+    return x.number, x.kind, f"{x.dtype}{_shape(x)}", x.bytes or "?", cause, x.layer, x.line
 
 
 def _shape(exchange: TracedExchange) -> str:

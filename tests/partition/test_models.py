@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import shared_vars
+from shared_vars.variables import sharding
 from tests.partition import catalogue
 from tests.partition.catalogue import BATCH, CATALOGUE, assert_alike, integers, normal
 from tests.support import DEVICE_COUNT, EMULATED, devices, mirrored, needs_xla
@@ -94,11 +95,20 @@ def test_other_ways_to_step(name, options):
 
 
 @needs_xla
-def test_xla_compiles_each_replicas_ops_and_keras_does_not_warn(recwarn):
-    strategy = mirrored()
-    got = catalogue.outcome("adversarial", strategy, jit_compile=True)
-    assert_alike("adversarial", got, on_one_device("adversarial", jit_compile=True))
-    assert all(run.compiled for run in strategy.tracing_report().runs)
+@pytest.mark.parametrize(
+    ("name", "shard"),
+    _some_in_ci(
+        [x for x in CATALOGUE if x != "ragged_and_sparse"],  # One device cannot compile that one.
+        [False, True],
+        [("adversarial", False)],
+    ),
+)
+def test_under_xla(name, shard, recwarn, monkeypatch):
+    monkeypatch.setattr(sharding, "SMALLEST_BYTES", 40)
+    strategy = mirrored(shard=shard)
+    got = catalogue.outcome(name, strategy, jit_compile=True)
+    assert_alike(name, got, on_one_device(name, jit_compile=True))
+    assert all(run.compiled for run in strategy.tracing_report().runs), strategy.tracing_report()
     assert not [x for x in recwarn if "jit_compile" in str(x.message)]
 
 

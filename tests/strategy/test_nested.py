@@ -78,10 +78,9 @@ def test_aggregated_assigns(nesting):
 
 
 @pytest.mark.gpu_subset
-@pytest.mark.parametrize("trace_once", [False, True])
-def test_cross_device_ops_are_used_where_they_can_be_and_nccl_nowhere(trace_once):
+def test_cross_device_ops_are_used_where_they_can_be_and_nccl_nowhere():
     chosen = tf.distribute.ReductionToOneDevice()
-    strategy = mirrored(cross_device_ops=chosen, trace_once=trace_once)
+    strategy = mirrored(cross_device_ops=chosen)
 
     def step():
         return context().all_reduce("SUM", number()) + context().all_gather(number()[None], 0)[0]

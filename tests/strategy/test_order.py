@@ -65,15 +65,14 @@ def in_a_function(step):
 
 
 @pytest.mark.gpu_subset
-@pytest.mark.parametrize("how", ["eager", "traced", "nested", "shared"])
+@pytest.mark.parametrize("how", ["eager", "traced", "nested"])
 def test_an_unsorted_device_list(how):
-    strategy = shuffled(trace_once=how == "shared")
+    strategy = shuffled()
     wrap = {
         "eager": lambda step: lambda: strategy.run(step),
         "nested": traced(strategy, in_a_function),
     }.get(how, traced(strategy))
     check_every_collective(strategy, wrap)
-    assert any(run.shared for run in strategy.tracing_report().runs) == (how == "shared")
 
 
 def test_predict_with_an_unsorted_device_list():

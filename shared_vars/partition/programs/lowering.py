@@ -1,7 +1,7 @@
 """Cuts a program into stages, and calls them on the devices.
 
-Each stage becomes one function, whatever the number of replicas. What involves all replicas is
-built between the calls, from ordinary ops.
+Each stage becomes one function, whatever the number of replicas, or a few if XLA takes only some of
+its ops. What involves all replicas is built between the calls, from ordinary ops.
 """
 
 from __future__ import annotations
@@ -23,44 +23,54 @@ class Schedule:
 
     Attributes:
         captured: The tensors of enclosing programs that it needs.
-        compiled: Whether `run` has had XLA compile a stage.
     """
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        live = program.live()
-        self._times = _times(program, live)
-        self._slots: dict[int, list[Any]] = collections.defaultdict(list)
-        self._leaving: set[Any] = {x.ref() for x in program.outputs}
-        for node in live:
-            if not _is_op(node, "Placeholder"):
-                self._slots[self._times[node]].append(node)
-            for tensor in node.inputs:
-                is_elsewhere = self._times[program.maker(tensor)] != self._times[node]
-                if is_elsewhere and not (_is_op(tensor.op, "Const") and _is_op(node)):
-                    self._leaving.add(tensor.ref())
-        for time, nodes in self._slots.items():
-            if time % len(Phase) == Phase.EXCHANGE:  # What is computed first can leave first.
-                nodes.sort(key=lambda x: graph_pieces.position(x.inputs[0].op))
-        used = set(live)
-        pairs = [(outer, inner) for outer, inner in program.graph.captures if inner.op in used]
+        self._times = _times(program)
+        steps = collections.defaultdict(list)
+        for node, time in self._times.items():
+            if not _is_op(node):
+                steps[time].append(node)
+        self._steps = [steps[time] for time in sorted(steps)]
+        pairs = [pair for pair in program.graph.captures if pair[1].op in self._times]
         self.captured = [outer for outer, _ in pairs]
         self._given = [*program.inputs, *(inner for _, inner in pairs)]
-        self.compiled = False
+        self._left_out: dict[Any, str] = {}
 
     @property
     def is_local(self) -> bool:
         """Whether a replica can run the program without the others."""
-        return all(time == 0 for time in self._slots)
+        return not any(self._times.values())
 
-    def exchanges(self) -> Iterator[list[Exchange]]:
+    @property
+    def compiled(self) -> bool:
+        return self.program.options.compiled and not any(self.left_out())
+
+    def exchanges(self) -> Iterator[Sequence[Exchange]]:
         """Each group of tensors that is sent together, those of branches and loops included."""
-        for time in sorted(self._slots):
-            if time % len(Phase) == Phase.EXCHANGE:
-                yield self._slots[time]
-            elif time % len(Phase) == Phase.JOINT:
-                for schedule in (x for joint in self._slots[time] for x in joint.schedules):
-                    yield from schedule.exchanges()
+        return (group for group in self.transfers() if isinstance(group[0], Exchange))
+
+    def transfers(self) -> Iterator[Sequence[Any]]:
+        """Likewise, with what joint steps move between the devices of one worker."""
+        for group in self._steps:
+            if isinstance(group[0], Exchange):
+                yield group
+                continue
+            if traffic := [x for joint in group for x in joint.traffic]:
+                yield traffic
+            for schedule in (x for joint in group for x in joint.schedules):
+                yield from schedule.transfers()
+
+    def left_out(self) -> Iterator[tuple[str, str, Any]]:
+        """After `run`, each op that XLA was not given: its type, the reason, and its cause."""
+        causes = self.program.causes() if self._left_out else {}
+        yield from (
+            (x.type, why, causes[x]) for x, why in self._left_out.items() if x.type != "Identity"
+        )
+        for joint in (x for group in self._steps for x in group if isinstance(x, Joint)):
+            for schedule in joint.schedules:
+                yield from schedule.left_out()
 
     def run(self, mesh: Any, given: Sequence[Sequence[Any]]) -> list[list[Any]]:
         """Builds the program in the current graph.
@@ -73,73 +83,92 @@ class Schedule:
         Returns:
             The outputs, likewise.
         """
-        known = {x.ref(): list(parts) for x, parts in zip(self._given, given)}
+        known = {x.ref(): list(tensors) for x, tensors in zip(self._given, given)}
         done: dict[Any, list[Any]] = {}
         outside = self.program.unordered_by_resources
         awaited = {*outside, *(x for node in outside for x in self.program.after[node])}
-        for time in sorted(self._slots):
-            nodes, phase = self._slots[time], time % len(Phase)
-            if phase == Phase.EXCHANGE:
+        slots, leaving = self._slots(is_nested=mesh is None)
+        for (time, segment), nodes in sorted(slots.items()):
+            phase = Phase(time % len(Phase))
+            if phase is Phase.EXCHANGE:  # What is computed first can leave first.
+                nodes.sort(key=lambda x: graph_pieces.position(x.inputs[0].op))
                 results = mesh.exchange(nodes, [known[x.inputs[0].ref()] for x in nodes])
-                known.update({x.outputs[0].ref(): parts for x, parts in zip(nodes, results)})
+                known.update({x.outputs[0].ref(): result for x, result in zip(nodes, results)})
                 continue
-            for group in [[x] for x in nodes] if phase == Phase.JOINT else [nodes]:
+            for group in [[x] for x in nodes] if phase is Phase.JOINT else [nodes]:
                 with tf.control_dependencies(self._waits(group, done)):
-                    if phase == Phase.JOINT:
+                    if phase is Phase.JOINT:
                         made = _run_joint(group[0], mesh, known, group[0] in awaited)
                     else:
-                        made = self._call_stage(time, mesh, known)
+                        stage = _Stage(self.program, nodes, leaving)
+                        made = stage.call(mesh, known, phase, xla.is_compiled(segment))
                 done.update(dict.fromkeys(group, made))
         return [known[x.ref()] for x in self.program.outputs]
 
+    def _slots(self, is_nested: bool) -> tuple[dict[tuple[int, int], list[Any]], set[Any]]:
+        """The ops and steps by time and segment, and the tensors that leave their slot."""
+        program = self.program
+        segments: dict[Any, int] = {}
+        if program.options.compiled:
+            draws_only = is_nested and bool(program.parent and program.parent.options.compiled)
+            segments, self._left_out = xla.segments(program, self._times, draws_only)
+        places = {node: (time, segments.get(node, 0)) for node, time in self._times.items()}
+        slots, leaving = collections.defaultdict(list), {x.ref() for x in program.outputs}
+        for node, place in places.items():
+            if not _is_op(node, "Placeholder"):
+                slots[place].append(node)
+            for tensor in node.inputs:
+                is_elsewhere = places[program.maker(tensor)] != place
+                if is_elsewhere and not (_is_op(tensor.op, "Const") and _is_op(node)):
+                    leaving.add(tensor.ref())
+        return slots, leaving
+
     def _waits(self, group: list[Any], done: dict[Any, list[Any]]) -> list[Any]:
         """The ops to wait for. TensorFlow itself orders those that use the same resource."""
-        program = self.program
-        outside = program.unordered_by_resources
+        program, outside = self.program, self.program.unordered_by_resources
         pairs = ((x, node) for node in group for x in program.after.get(node, ()) if x in done)
         waits = (done[x] for x, node in pairs if x in outside or node in outside)
         return list(dict.fromkeys(op for ops in waits for op in ops))
 
-    def _call_stage(self, time: int, mesh: Any, known: dict[Any, list[Any]]) -> list[Any]:
-        body, inputs, outputs, piece = _stage(self.program, self._slots[time], self._leaving)
-        if piece is None:
+
+class _Stage:
+    """Ops that run together, with the constants that they use."""
+
+    def __init__(self, program: Program, ops: list[Any], leaving: set[Any]) -> None:
+        body = dict.fromkeys(ops)
+        self._outputs = [x for op in body for x in op.outputs if x.ref() in leaving]
+        self._effects = [op for op in body if op in program.after]
+        inputs: dict[Any, None] = {}
+        for op in ops:
+            graph_pieces.run_after(op, (x for x in program.after.get(op, ()) if x in body))
+            for tensor in op.inputs:
+                if tensor.op.type == "Const":
+                    body[tensor.op] = None
+                elif tensor.op not in body:
+                    inputs[tensor.ref()] = None
+        self._body, self._inputs = list(body), [x.deref() for x in inputs]
+
+    def call(self, mesh: Any, known: dict[Any, list[Any]], phase: Phase, compiled: bool) -> Any:
+        """Adds the results to `known`, and returns the calls."""
+        if not self._outputs and not self._effects:
             return []
+        changed = {x.ref() for op in self._effects for x in op.inputs if _may_write(op, x)}
+        read_only = [
+            at
+            for at, x in enumerate(self._inputs)
+            if x.dtype == tf.resource and x.ref() not in changed
+        ]
+        piece = graph_pieces.Piece(
+            self._body, self._inputs, self._outputs, self._effects, read_only, compiled
+        )
         devices: Any = [None] if mesh is None else mesh.devices
-        callers = devices if time % len(Phase) == Phase.EVERY else devices[:1]
-        pieces = [piece] * len(callers)
-        if self.program.options.compiled and _suits_xla(body, inputs, outputs, self.program):
-            pieces, self.compiled = [xla.compiled(piece)] * len(callers), True
         calls = []
-        for at, device in enumerate(callers):
+        for at, device in enumerate(devices if phase is Phase.EVERY else devices[:1]):
             with contextlib.nullcontext() if device is None else tf.device(device):
-                calls.append(pieces[at].call([known[x.ref()][at] for x in inputs]))
-        for at, tensor in enumerate(outputs):
+                calls.append(piece.call([known[x.ref()][at] for x in self._inputs]))
+        for at, tensor in enumerate(self._outputs):
             known[tensor.ref()] = [x.outputs[at] for x in calls] * (len(devices) // len(calls))
         return calls
-
-
-def _stage(program: Program, ops: list[Any], leaving: set[Any]) -> Any:
-    """A stage's ops, inputs, outputs and function. It has no function if it has nothing to do."""
-    body = dict.fromkeys(ops)
-    outputs = [x for op in body for x in op.outputs if x.ref() in leaving]
-    effects = [op for op in body if op in program.after]
-    inputs: dict[Any, None] = {}
-    for op in ops:
-        graph_pieces.run_after(op, (x for x in program.after.get(op, ()) if x in body))
-        for tensor in op.inputs:
-            if tensor.op.type == "Const":
-                body[tensor.op] = None
-            elif tensor.op not in body:
-                inputs[tensor.ref()] = None
-    if not outputs and not effects:
-        return [], [], [], None
-    changed = {x.ref() for op in effects for x in op.inputs if _may_write(op, x)}
-    tensors = [x.deref() for x in inputs]
-    read_only = [
-        at for at, x in enumerate(tensors) if x.dtype == tf.resource and x.ref() not in changed
-    ]
-    piece = graph_pieces.Piece(list(body), tensors, outputs, effects, read_only)
-    return list(body), tensors, outputs, piece
 
 
 def _may_write(op: Any, tensor: Any) -> bool:
@@ -151,7 +180,7 @@ def _run_joint(joint: Joint, mesh: Any, known: dict[Any, list[Any]], is_awaited:
     graph = tf.compat.v1.get_default_graph()
     before = graph.num_operations()
     results = joint.run(mesh, [known[x.ref()] for x in joint.inputs])
-    known.update({x.ref(): list(parts) for x, parts in zip(joint.outputs, results)})
+    known.update({x.ref(): list(tensors) for x, tensors in zip(joint.outputs, results)})
     made = graph.get_operations()[before:] if is_awaited else []
     return [op for op in made if func_graphs.is_stateful(op)]
 
@@ -160,24 +189,18 @@ def _is_op(node: Any, kind: str | None = None) -> bool:
     return isinstance(node, tf.Operation) and kind in (None, node.type)
 
 
-def _times(program: Program, live: list[Any]) -> dict[Any, int]:
-    """Each node as early as it can run, except that what needs no rows waits until it is needed.
+def _times(program: Program) -> dict[Any, int]:
+    """When each live op and step runs. Each comes after those that it needs.
 
-    Weights are then read, and masks drawn, by the stage that uses them.
+    That is as early as it can, except that what needs no rows waits until it is needed. Weights are
+    then read, and masks drawn, by the stage that uses them.
     """
-    times = {node: program.time(node) for node in live}
+    times = {node: program.time(node) for node in program.live()}
     needed_at: dict[Any, int] = {}
-    for node in reversed(live):
+    for node in reversed(times):
         waits = _is_op(node) and node.type != "Placeholder" and node not in program.on_rows
         if waits and node in needed_at and program.phase(node) is Phase.EVERY:
             times[node] = max(times[node], needed_at[node] - needed_at[node] % len(Phase))
         for earlier in program.needs(node):
             needed_at[earlier] = min(needed_at.get(earlier, times[node]), times[node])
     return times
-
-
-def _suits_xla(body: list[Any], inputs: list[Any], outputs: list[Any], program: Program) -> bool:
-    """XLA takes no strings, no lists from outside, and only the variables of its own device."""
-    if any(x.dtype == tf.variant for x in (*inputs, *outputs)):
-        return False
-    return program.uses_unmirrored.isdisjoint(body) and xla.suit_xla(body)

@@ -6,6 +6,7 @@ there for its results. `lowering` then cuts the graph at those steps.
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
 import dataclasses
@@ -108,6 +109,7 @@ class Program:
     """Stands for one graph of the step: its top level, a branch, or a loop's body.
 
     Attributes:
+        parent: The program that it is a branch, a body or a call of.
         graph: Where the ops are built.
         share: The replica's share.
         inputs: The placeholders for what the program is given, beside what `graph` captures.
@@ -118,13 +120,14 @@ class Program:
         unordered_by_resources: Those with an effect outside resources.
         uses_unmirrored: Those that use a resource of which there is only one.
         on_rows: The ops that work on what comes of the batch. They run as early as they can.
+        shaped_by_rows: The tensors whose shapes follow from the number of rows alone.
         gather_queue: Orders the gathers of sharded weights, if there are any.
     """
 
     share: Share
 
     def __init__(self, options: ProgramOptions, parent: Program | None = None) -> None:
-        self.options = options
+        self.options, self.parent = options, parent
         if parent is not None:
             self.share = parent.share
         with parent.building() if parent else contextlib.nullcontext():
@@ -138,7 +141,10 @@ class Program:
         self.unordered_by_resources: set[Any] = set()
         self.uses_unmirrored: set[Any] = set()
         self.on_rows: set[Any] = set()
+        self.shaped_by_rows: set[Any] = set()
         self.gather_queue: Any = None
+        self._causes: list[Any] = [None]
+        self._first_made: list[int] = []
         self._makers: dict[Any, Joint | Exchange] = {}
         self._once: set[Any] = set()
         self._times: dict[Any, int] = {}
@@ -170,6 +176,16 @@ class Program:
             step.outputs = [tf.compat.v1.placeholder(dtype, shape) for dtype, shape in results]
         self._makers.update({x.op: step for x in step.outputs})
         return list(step.outputs)
+
+    def start_on(self, cause: Any) -> None:
+        """The ops that are built from now on stand for this op of the one-device graph."""
+        self._first_made.append(self.graph.num_operations())
+        self._causes.append(cause)
+
+    def causes(self) -> dict[Any, Any]:
+        """For each op, that of the one-device graph which it stands for, or None."""
+        ops = enumerate(self.graph.get_operations())
+        return {op: self._causes[bisect.bisect(self._first_made, at)] for at, op in ops}
 
     def run_once(self, op: Any) -> None:
         self._once.add(op)

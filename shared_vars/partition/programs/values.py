@@ -96,6 +96,9 @@ class Value:
     def keep(self, layout: Layout, tensor: Any) -> Any:
         if not tensor.shape.is_fully_defined():
             tensor.set_shape(self.shape_in(layout))
+            lengths = (sizes.divided(x, sizes.ROWS) or x for x in self.dims or [None])
+            if all(isinstance(x, int) for x in lengths):
+                self.program.shaped_by_rows.add(tensor.ref())
         self.forms[layout] = tensor
         return tensor
 
