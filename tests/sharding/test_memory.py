@@ -8,8 +8,10 @@ import pytest
 import tensorflow as tf
 
 from benchmarks.sharding import bytes_moved
+from shared_vars.partition.rules import tensor_parallel
+from tests.emulated_gpu import bytes_copied
 from tests.sharding.twins import sharded
-from tests.support import DEVICE_TYPE, devices, mirrored
+from tests.support import DEVICE_TYPE, EMULATED, devices, mirrored
 
 pytestmark = [
     pytest.mark.gpu_subset,
@@ -54,6 +56,14 @@ def test_no_device_holds_a_whole_table(tmp_path):
     assert growth(use) < 4.5
 
 
+@pytest.fixture
+def always_gathers(monkeypatch):
+    """A batch that is large enough for gathers would hide the weights among its activations."""
+    monkeypatch.setattr(tensor_parallel, "product", lambda node: None)
+    monkeypatch.setattr(tensor_parallel, "gradient", lambda node, cut: None)
+
+
+@pytest.mark.usefixtures("always_gathers")
 @pytest.mark.parametrize(("dtype", "penalty"), [(None, None), ("mixed_bfloat16", "l2")])
 def test_weights_are_freed_after_each_use(dtype, penalty):
     options = {"use_bias": False, "dtype": dtype, "kernel_regularizer": penalty}
@@ -65,6 +75,43 @@ def test_weights_are_freed_after_each_use(dtype, penalty):
     assert growth(lambda: model.fit(x, x, epochs=2, verbose=0)) < 4
 
 
+@pytest.mark.usefixtures("always_gathers")
+def test_a_loop_frees_each_weight_after_its_use():
+    with sharded(4).scope():
+        kernels = [tf.Variable(tf.eye(256)) for _ in range(16)]  # 4 MiB
+
+    def repeat(x):
+        for _ in tf.range(12):
+            for kernel in kernels:
+                x = tf.tanh(x @ kernel)
+        return x
+
+    assert growth(lambda: sharded(4).partition(repeat)(tf.ones([4, 256]))) < 2
+
+
+@pytest.mark.skipif(not EMULATED, reason="only emulated GPUs count their copies")
+def test_decoding_copies_neither_the_cache_nor_a_tied_table():
+    with sharded(4).scope():
+        table = tf.Variable(tf.ones([256, 1024]))  # 1 MiB
+
+    @sharded(4).partition
+    def decode(token, count):
+        cache = tf.zeros([4, 256, 1024])  # 1 MiB on each device
+        for _ in tf.range(count):
+            cache += tf.gather(table, token)[:, None]
+            token = tf.argmax(tf.matmul(cache[:, 0], table, transpose_b=True), 1, tf.int32)
+        return token
+
+    def copied(count):
+        before = sum(bytes_copied())
+        decode(tf.range(4), tf.constant(count))
+        return sum(bytes_copied()) - before
+
+    copied(1)
+    assert 0 < copied(3) - copied(2) < 2**17
+
+
+@pytest.mark.usefixtures("always_gathers")
 def test_the_busiest_device_moves_little_more_than_a_ring():
     with mirrored(4).scope():
         model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(512)])

@@ -55,6 +55,7 @@ class Anchor(ShardedResource):
 
     Attributes:
         is_written_in_region: Whether a cond, a loop or a call may change the variable.
+        is_looked_up: Whether the step looks rows up in it.
     """
 
     def __init__(self, given: Value, variable: SplitVariable, graph: Any) -> None:
@@ -66,6 +67,17 @@ class Anchor(ShardedResource):
             if anchors.variable_of(outer) is variable
             for op in inner.consumers()
         )
+        self.is_looked_up = False
+
+    def read_shards(self) -> list[Any]:
+        """After a lookup in a variable, TensorFlow would copy it for each read, such as a tied
+        table's for each token."""
+        allowed = []
+        for shard in self.variable.shards if self.is_looked_up else ():
+            with tf.device(shard.device):
+                allowed.append(tf.raw_ops.DisableCopyOnRead(resource=shard.handle))
+        with tf.control_dependencies(allowed):
+            return self.variable.read_shards()
 
 
 class Weight(Value):
@@ -193,7 +205,7 @@ def _add_gather(
 
     def run(mesh: Any, inputs: ByDevice) -> ByDevice:
         with after(mesh, inputs):
-            shards = [x.read_shards() for x in variables]
+            shards = [x.read_shards() for x in read]
             passed = [on_each(mesh, tf.identity, x) for x in inputs[: len(held)]]
         return [*(everywhere(mesh, x.cut.join, own) for x, own in zip(variables, shards)), *passed]
 

@@ -154,7 +154,7 @@ def _look_up(node: Node, anchor: Anchor) -> Value:
 
 
 def _fetch_rows(node: Node, anchor: Anchor, ids: Any) -> Any:
-    variable = anchor.variable
+    variable, anchor.is_looked_up = anchor.variable, True
     rest = variable.shape[1:]
     joint = Joint(
         [ids],

@@ -141,7 +141,7 @@ def _at_shards(node: Node, recipe: Recipe, sums_rows: bool = False) -> list[Any]
     def run(mesh: Any, inputs: ByDevice) -> ByDevice:
         # The shards wait, or every layer's would be unpacked at the start of the step.
         with gathering.after(mesh, inputs):
-            shards = [value.anchor.variable.read_shards() for value, _ in reads]
+            shards = [value.anchor.read_shards() for value, _ in reads]
             return shards + [_deal(mesh, x, item[1], sent[item]) for item, x in zip(sent, inputs)]
 
     def shape_of(item: Item) -> Any:
