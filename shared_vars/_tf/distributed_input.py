@@ -14,6 +14,7 @@ from tensorflow.python.ops import gen_dataset_ops
 
 Iterator: Any = input_lib.DistributedIterator
 IteratorSpec: Any = input_lib.DistributedIteratorSpec
+DatasetSpec: Any = input_lib.DistributedDatasetSpec
 Optional: Any = optional_ops._OptionalImpl
 PerReplica: Any = values.PerReplica
 
@@ -36,6 +37,29 @@ def shares_of(distributed: Any) -> Any:
     """
     datasets = pipelines(distributed)
     return datasets[0] if len(datasets) == 1 and distributed._replica_order is None else None
+
+
+def local_replicas(distributed: Any) -> int:
+    return len(distributed._strategy.extended.worker_devices)
+
+
+def cut(value: Any, bounds: Callable[[Any], list[tuple[Any, Any]]]) -> list[Any]:
+    """Runs of a batched value's rows. `bounds` gives their starts and stops, from its length."""
+    if value is None:
+        return [None] * len(bounds(0))
+    if isinstance(value, tf.SparseTensor):
+        rest = value.dense_shape[1:]
+        return [
+            tf.sparse.slice(value, tf.concat([[a], 0 * rest], 0), tf.concat([[b - a], rest], 0))
+            for a, b in bounds(value.dense_shape[0])
+        ]
+    if isinstance(value, (tf.Tensor, tf.RaggedTensor)):
+        rows = tf.shape(value)[0] if isinstance(value, tf.Tensor) else value.nrows()
+        return [value[start:stop] for start, stop in bounds(rows)]
+    spec = tf.type_spec_from_value(value)
+    columns = [cut(column, bounds) for column in spec._to_batched_tensor_list(value)]
+    share = spec._unbatch()._batch(None)
+    return [share._from_compatible_tensor_list(list(tensors)) for tensors in zip(*columns)]
 
 
 def map_encoded(dataset: Any, fn: Callable[..., Any]) -> Any:

@@ -1,7 +1,7 @@
 """Splits batches among the replicas.
 
-TensorFlow still rebatches and shards the data. We replace the way in which those shares are
-fetched, and see that several workers take each row once.
+On one machine TensorFlow still rebatches the data, and we replace the way in which those shares
+are fetched. Several workers check that they read the same batches, and take each row once.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars.input import dealing, hooks, same_weights
+from shared_vars.input import dealing, hooks
 from shared_vars.workers.peers import peers_of
 
 
@@ -20,7 +20,7 @@ def distribute_dataset(
     """`strategy.experimental_distribute_dataset`. `stock(dataset, options)` is TensorFlow's."""
 
     def distribute(ready: Any) -> Any:
-        return _specialized(strategy, stock(ready, options), for_keras)
+        return hooks.specialized(stock(ready, options), for_keras)
 
     dataset = _with_plain_none(dataset)
     if not (
@@ -35,13 +35,7 @@ def datasets_from_function(
     strategy: Any, stock: Any, dataset_fn: Any, options: Any, for_keras: hooks.KerasReading
 ) -> Any:
     """`strategy.distribute_datasets_from_function`, likewise."""
-    return _specialized(strategy, stock(dataset_fn, options), for_keras)
-
-
-def _specialized(strategy: Any, distributed: Any, for_keras: hooks.KerasReading) -> Any:
-    return same_weights.before_reading(
-        hooks.specialized(distributed, for_keras), peers_of(strategy)
-    )
+    return hooks.specialized(stock(dataset_fn, options), for_keras)
 
 
 def _with_plain_none(dataset: Any) -> Any:

@@ -1,28 +1,26 @@
 """Deals a dataset out to several workers so that each row goes to exactly one.
 
-Either each worker takes whole files, or each reads everything and keeps its part of every batch.
-TensorFlow does both. We choose between them, and see that all workers read rows in one order.
+Each worker reads all rows and keeps its share of every batch, which `following` checks. What is
+settled here, once, saves those checks work and refuses data that is plainly a worker's own.
 """
 
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, keras_fit
+from shared_vars._tf import autograph, distributed_input, keras_fit
 from shared_vars._tf.classes import mix_in
-from shared_vars.input import comparing, following, reseeding, survey
-from shared_vars.input.survey import Survey
+from shared_vars.input import comparing, hooks, reseeding, survey
+from shared_vars.input.dividing import Dealer, TrailingMaps
+from shared_vars.input.following import DealtRows
 from shared_vars.workers.peers import Peers
 
 Policy = tf.data.experimental.AutoShardPolicy
-
-# The stages in `Survey.restarted` that an iterator has been made over.
-_read_before: weakref.WeakSet[Any] = weakref.WeakSet()
+_DOING = "distributing a dataset"
 
 
 def deal(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
@@ -30,62 +28,114 @@ def deal(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
     policy = dataset.options().experimental_distribute.auto_shard_policy
     if policy not in (Policy.AUTO, Policy.FILE, Policy.DATA):
         return distribute(dataset)
-    found = Survey.of(dataset)
     if not tf.executing_eagerly():
-        if policy != Policy.FILE and [0, 0] in found.seeds:
-            raise ValueError(
-                "The workers must shuffle this dataset alike. Give its draws a seed, or make and "
-                "distribute it outside any tf.function, where the chief can give them one."
-            )
-        return distribute(dataset)
+        return _deal_in_trace(peers, dataset, distribute)
 
-    mine = [peers.seeds.randrange(1, 2**31), found.seeds, comparing.describe(found.data)]
-    everyone = peers.exchange("dataset", mine, "distributing a dataset", patient=True)
-    (seed, *_), seeds, described = zip(*everyone)
-    same_arrays = comparing.are_alike(peers, found.data, described)
-
-    @functools.cache
-    def seeded() -> Any:
-        keep_seeds = all(each == seeds[0] for each in seeds)
-        alike = reseeding.reseeded(dataset, found, seed, keep_seeds=keep_seeds)
-        return _with_policy(alike, Policy.DATA)
-
-    @functools.cache
-    def from_chief() -> Any:
-        with tf.init_scope():
-            batches = following.chiefs_batches(seeded(), peers.roster, seed)
-            distributed = distribute(batches)
-            following.read_evenly(distributed, batches, peers.roster)
-        return distributed
+    stages, tail = list(survey.stages_of(dataset)), TrailingMaps.of(dataset)
+    arrays = survey.arrays_in(stages)
+    files = survey.files_in(stages) if policy == Policy.FILE else []
+    mine = {
+        "seed": peers.seeds.randrange(1, 2**31),
+        "seeds": [stage.seeds for stage in stages if stage.seeds],
+        "shards": [int(stage.settings["index"]) for stage in stages if stage.kind == "Shard"],
+        "types": [(x.dtype.name, x.shape.rank) for x in comparing.tensors_in(dataset.element_spec)],
+        "arrays": [int(comparing.digest(x)) for x in arrays],
+        "code": list(map(survey.digest_of, stages)),
+        "files": int(comparing.digest(tf.constant(files, tf.string))),
+        "divides": tail is not None and reseeding.can_copy(arrays),
+    }
+    everyone = peers.exchange("dataset", mine, _DOING, patient=True)
+    same = {key: all(each[key] == everyone[0][key] for each in everyone) for key in mine}
+    _refuse_own_data(peers, everyone, arrays)
 
     @functools.cache
     def by_rows() -> Any:
-        if found.unseedable or not same_arrays:
-            return from_chief()
-        distributed = distribute(seeded())
-        if found.restarted:
-            mix_in(distributed, _AlikeOnce)
-            distributed.shared_vars_restarted = found.restarted
-            distributed.shared_vars_from_chief = from_chief
-        return distributed
+        distributed, rank = distribute(_dealt_by_rows(dataset)), peers.roster.rank
+        dealer, is_same_data = _dealer(peers, distributed), same["arrays"] and same["code"]
+        maps = tail if is_same_data and same["divides"] and mine["divides"] else None
+        pipeline = reseeding.reseeded(
+            maps.pipeline(dealer, rank) if maps else dealer.pipeline(dataset, rank),
+            everyone[0]["seed"],
+            keep_seeds=same["seeds"],
+            shifts={name: rank for x in (maps.maps if maps else ()) for name in x.functions},
+        )
+        rows = DealtRows(
+            peers.roster,
+            dealer,
+            distributed_input.shares_of(distributed).element_spec,
+            _ready(pipeline, dataset),
+            maps.finish if maps else None,
+            is_same_data and survey.shows_its_data(stages),
+            int(dataset.cardinality()),
+        )
+        return hooks.reading_from(distributed, rows)
 
-    count, separable = survey.files_in(dataset)
-    too_few = count is not None and count < len(peers.roster.tasks)
-    wants_files = policy == Policy.FILE or (policy == Policy.AUTO and separable)
-    if too_few or not same_arrays or not wants_files:
+    too_few = 0 < len(files) < len(peers.roster.tasks)
+    has_cache = any(stage.kind == "Cache" for stage in stages)  # A full one ignores the files.
+    if policy != Policy.FILE or too_few or has_cache or not same["files"]:
         return by_rows()
-    by_files = distribute(_with_policy(dataset, Policy.FILE))
+    by_files = distribute(dataset)
     mix_in(by_files, _ByFiles)
-    by_files.shared_vars_by_rows = by_rows
+    by_files.by_rows = by_rows
     return by_files
 
 
-def _with_policy(dataset: Any, policy: Any) -> Any:
+def _deal_in_trace(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
+    """For a dataset that exists only while a function runs. It is checked as it is read."""
+    distributed = distribute(_dealt_by_rows(dataset))
+    dealer = _dealer(peers, distributed)
+    pipeline = _ready(dealer.pipeline(dataset, peers.roster.rank), dataset)
+    spec, element_spec = (
+        distributed_input.shares_of(distributed).element_spec,
+        pipeline.element_spec,
+    )
+    rows = DealtRows(peers.roster, dealer, spec, None)
+
+    def hand_over(variant: Any) -> int:
+        with tf.device("CPU:0"):  # The argument's own device is named as if there were no cluster.
+            rows.pipeline = tf.data.experimental.from_variant(tf.identity(variant), element_spec)
+        return 0
+
+    variant = tf.data.experimental.to_variant(pipeline)
+    is_ready = tf.py_function(hand_over, [variant], tf.int32)
+    return hooks.reading_from(distributed, rows, after=[is_ready])
+
+
+def _refuse_own_data(peers: Peers, everyone: list[dict[str, Any]], arrays: list[Any]) -> None:
+    """Strings are left out of it, since the same files may have other paths on each machine."""
+    chief, roster = everyone[0], peers.roster
+    for rank, own in enumerate(everyone):
+        if own["shards"] != chief["shards"]:
+            raise comparing.own_data_error(roster, rank, "it takes another `shard`")
+        if own["types"] != chief["types"] or len(own["arrays"]) != len(chief["arrays"]):
+            raise comparing.own_data_error(roster, rank, "it is made of other tensors")
+    digests = zip(*(own["arrays"] for own in everyone))
+    differing = [x for x, each in zip(arrays, digests) if len(set(each)) > 1]
+    if differing:
+        samples = [[*comparing.Sample().add(x)] for x in differing if x.dtype != tf.string]
+        by_rank = peers.exchange("rows", samples, _DOING, patient=True)
+        for rank, own_samples in enumerate(by_rank):
+            if any(set(a).isdisjoint(b) for a, b in zip(own_samples, by_rank[0]) if a):
+                cause = "one of its arrays has other rows altogether"
+                raise comparing.own_data_error(roster, rank, cause)
+
+
+def _dealer(peers: Peers, distributed: Any) -> Dealer:
+    return Dealer(len(peers.roster.tasks), distributed_input.local_replicas(distributed))
+
+
+def _dealt_by_rows(dataset: Any) -> Any:
+    """TensorFlow's distributed form of this has the right type and length. It is never read."""
     options = tf.data.Options()
-    options.experimental_distribute.auto_shard_policy = policy
-    if policy == Policy.DATA:
-        options.deterministic = True
+    options.experimental_distribute.auto_shard_policy = Policy.DATA
     return dataset.with_options(options)
+
+
+def _ready(pipeline: Any, dataset: Any) -> Any:
+    """The pipeline, read ahead and in a fixed order, with the options of the user's dataset."""
+    options = tf.data.Options()
+    options.deterministic = True
+    return pipeline.prefetch(2).with_options(dataset.options().merge(options))
 
 
 class _ByFiles(Iterable[Any]):
@@ -93,27 +143,4 @@ class _ByFiles(Iterable[Any]):
 
     @autograph.unconverted
     def __iter__(self: Any) -> Any:
-        if keras_fit.is_predicting():
-            return iter(self.shared_vars_by_rows())
-        return super().__iter__()
-
-
-class _AlikeOnce(Iterable[Any]):
-    """For a distributed dataset with a seeded shuffle before, say, a `repeat`.
-
-    An iterator leaves that shuffle at the last order that it has read ahead into, which may differ
-    between workers. So every iterator but the first follows the chief.
-    """
-
-    @autograph.unconverted
-    def __iter__(self: Any) -> Any:
-        if tf.executing_eagerly():
-            return super().__iter__()
-        _read_before.update(self.shared_vars_restarted)  # A function may be called many times.
-        return iter(self.shared_vars_from_chief())
-
-    def _iterate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_first = _read_before.isdisjoint(self.shared_vars_restarted)
-        _read_before.update(self.shared_vars_restarted)
-        source: Any = super() if is_first else self.shared_vars_from_chief()
-        return source._iterate(*args, **kwargs)  # noqa: SLF001 (`hooks` adds this method.)
+        return iter(self.by_rows()) if keras_fit.is_predicting() else super().__iter__()

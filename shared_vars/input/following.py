@@ -1,158 +1,246 @@
-"""Has every worker take its rows from the chief's batches, where no seed can make them alike.
-
-The workers settle on each batch as their pipelines read it, and so each waits for the others. All
-read equally far ahead of their steps, and dropping an iterator ends its wait.
-"""
+"""Checks each batch that the workers read, and has them follow the chief where they differ."""
 
 from __future__ import annotations
 
-import atexit
+import dataclasses
 import functools
 import itertools
 import logging
-import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import dataset_graphs, distributed_input
-from shared_vars.input import empty_shares
+from shared_vars._tf import distributed_input
+from shared_vars.input import comparing, read_ahead
+from shared_vars.input.comparing import Sample
+from shared_vars.input.dividing import Dealer
+from shared_vars.input.read_ahead import Agreed
+from shared_vars.partition.batches import Pieces
+from shared_vars.workers.bulletin import SIZES
 from shared_vars.workers.relay import Relay
 from shared_vars.workers.roster import Roster
 
-_SECONDS_TO_END = 1.0  # Longer than a call of `Relay.poll` that is waiting for another worker.
+_FAILED = -1  # In place of the flag that says whether a worker has another batch.
+_OPEN_PASSES = 1024  # So many passes over one dataset have a relay each.
+# An endless pass is checked when so many of its batches have differed.
+_ENDLESS_CHECKS = frozenset(2**n for n in range(4, 40))
 _logger = logging.getLogger("shared_vars")
 _datasets = itertools.count()
-_unconverted = tf.autograph.experimental.do_not_convert
 
 
-def chiefs_batches(dataset: Any, roster: Roster, seed: int) -> Any:
-    """The batches of the chief's `dataset`. All workers must pass the same `seed`."""
-    passes, spec = _Passes(roster), dataset.element_spec
+@dataclasses.dataclass(eq=False)
+class DealtRows:
+    """A dataset that every worker reads, and of which each keeps its own rows.
 
-    @_unconverted
-    def held_open(number: tf.Tensor) -> Any:
-        signature = tf.TensorSpec([], tf.int64)
-        once = tf.data.Dataset.from_generator(
-            passes.open, args=[number], output_signature=signature
-        )
-        return once.flat_map(_unconverted(lambda x: tf.data.Dataset.from_tensors(x).repeat()))
-
-    @_unconverted
-    def settled(number: tf.Tensor, own: tf.Tensor) -> Any:
-        digest = tf.fingerprint(tf.concat([own, [""]], 0)[tf.newaxis])
-        types = tf.bool, tf.string
-        # TensorFlow can cancel a loop between two rounds, but not a call that waits in Python.
-        _, parts = tf.while_loop(
-            lambda done, _: tf.logical_not(tf.reshape(done, [])),
-            lambda *_: tf.numpy_function(passes.poll, [number], types),
-            tf.numpy_function(passes.offer, [number, own, digest], types),
-        )
-        return tf.reshape(parts, [-1])
-
-    # A random number tells each pass from every other.
-    numbers = tf.data.Dataset.random(seed, rerandomize_each_iteration=True).take(1)
-    # A batch of no parts stands for the end. A worker whose data is shorter keeps offering that.
-    ends = tf.data.Dataset.from_tensors(tf.zeros([0], tf.string)).repeat()
-    own = dataset.map(_unconverted(_serialized)).concatenate(ends)
-    batches = tf.data.Dataset.zip((numbers.flat_map(held_open), own)).map(settled)
-    batches = batches.take_while(_unconverted(lambda parts: tf.size(parts) > 0))
-    batches = batches.map(_unconverted(lambda parts: _parsed(spec, parts)))
-    if dataset.cardinality() != tf.data.UNKNOWN_CARDINALITY:
-        batches = batches.apply(tf.data.experimental.assert_cardinality(dataset.cardinality()))
-    # A parallel map would read further ahead on some workers than on others.
-    options = tf.data.Options()
-    options.experimental_optimization.map_parallelization = False
-    return batches.with_options(options)
-
-
-def read_evenly(distributed: Any, batches: Any, roster: Roster) -> None:
-    """Gives a dataset that was distributed from `batches` a pipeline with the same shares.
-
-    TensorFlow's prefetches before it drops the other workers' shares. The last worker would then
-    wait for a batch that the chief has no reason to read yet.
+    Attributes:
+        roster: The workers.
+        dealer: Cuts their shares.
+        spec: The type of a share.
+        pipeline: See `Dealer.pipeline`.
+        finish: Turns the pipeline's whole batch into one that can be cut, if it is not yet.
+        is_same_data: Whether the workers are known to read the same data, whatever they make of it.
+        length: The number of batches, or less than 0 if it is not known.
     """
-    shares = dataset_graphs.split_for_replicas(batches, distributed)
-    shares = empty_shares.mended(shares.shard(len(roster.tasks), roster.rank))
-    shares = shares.prefetch(1)
-    distributed_input.let_none_be_empty(shares.element_spec)
-    distributed_input.pipelines(distributed)[0] = shares
+
+    roster: Roster
+    dealer: Dealer
+    spec: Any
+    pipeline: Any
+    finish: Callable[[Any], Any] | None = None
+    is_same_data: bool = False
+    length: int = -1
+    relays: Iterator[int] = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        first = next(_datasets) * _OPEN_PASSES
+        self.relays = itertools.cycle(range(first, first + _OPEN_PASSES))
+
+    @functools.cached_property
+    def shares_by_worker(self) -> Any:
+        """A function of the whole batch. All workers' shares come from one run of the maps."""
+        dealer, finish = self.dealer, self.finish
+
+        def cut(whole: Any) -> Any:
+            batch = finish(whole) if finish else whole
+            return [dealer.shares(batch, rank) for rank in range(dealer.workers)]
+
+        with tf.device("CPU:0"):
+            return tf.function(cut, autograph=False).get_concrete_function(
+                self.pipeline.element_spec[1]
+            )
 
 
-class _Passes:
-    """The relay of each iterator over one dataset. TensorFlow's threads call the methods."""
+class _Read(NamedTuple):
+    line: list[int]
+    whole: Any = None
+    shares: Any = None
+    error: Exception | None = None
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster, self._name = roster, next(_datasets)
-        self._relays: dict[int, Relay] = {}
-        self._open = _open_relays()
 
-    def open(self, number: Any) -> Iterator[Any]:
-        """TensorFlow closes this generator when it destroys the iterator."""
-        relay = self._relays[int(number)] = Relay(self._roster, f"{self._name}/{number}")
-        self._open.add(relay)
+class Pass:
+    """A `read_ahead.Source` for one pass over a dataset.
+
+    Args:
+        rows: The dataset.
+        devices: Where this worker's shares belong.
+        length: The number of batches, if the reader knows it and the dataset does not.
+    """
+
+    can_agree_ahead = True
+
+    def __init__(self, rows: DealtRows, devices: Sequence[str], length: int | None = None) -> None:
+        self._rows, self.devices, self._roster = rows, devices, rows.roster
+        self._length = rows.length if length is None else length
+        self.spec, self.has_differed = rows.spec, False
+        with tf.device("CPU:0"):
+            self._iterator = iter(rows.pipeline)
+        self._no_sizes = read_ahead.no_sizes(rows.spec, len(devices))
+        self._count = self._followed = 0
+        columns = tf.nest.flatten(rows.pipeline.element_spec[1])
+        self._samples = [Sample() for x in columns if x.value_type is not type(None)]
+        self._error: Exception | None = None
+
+    @functools.cached_property
+    def _relay(self) -> Relay:
+        return Relay(self._roster, next(self._rows.relays))
+
+    def read(self) -> _Read:
         try:
-            yield number
-        finally:
-            del self._relays[int(number)]
-            if relay in self._open:
-                self._open.discard(relay)
-                relay.close()
+            with tf.device("CPU:0"):
+                digest, whole, shares = self._iterator.get_next()
+        except tf.errors.OutOfRangeError:
+            return _Read([0, self._length, *self._no_sizes])
+        except tf.errors.OpError as error:  # The other workers must hear of it first.
+            return _Read([_FAILED, 0, *self._no_sizes], error=error)
+        line = [1, int(digest) ^ self._length, *self._sizes(shares)]
+        return _Read(line, whole, self._on_devices(shares))
 
-    def offer(self, number: Any, parts: Any, digest: Any) -> tuple[bool, Any]:
-        relay = self._relays[int(number)]
-        if relay in self._open:
-            relay.offer(list(parts), digest.tobytes().hex())
-        return self.poll(number)
+    def agree(self, read: _Read, lines: Any) -> Agreed | None:
+        """Raises an error on all workers if one has failed, or if they have data of their own."""
+        if self._error is not None:
+            raise self._error
+        if lines is None and not self.has_differed:
+            lines = self._relay.gather(read.line)
+        if lines is not None and read.error is None and _are_equal(lines[:, :SIZES]):
+            shares, sizes = read.shares, lines[:, SIZES:]
+        else:
+            shares, sizes = self._follow(read)
+        self._count += 1
+        if self._followed and (shares is None or self._count == self._length):
+            self._compare_rows(
+                comparing.is_own_pass, "in a whole pass, no column had the same rows"
+            )
+            self._followed = 0
+        elif self.has_differed and self._followed in _ENDLESS_CHECKS:
+            self._compare_rows(comparing.repeats_own_rows, "it repeats rows of its own")
+        return None if shares is None else Agreed(self._batch(shares), sizes)
 
-    def poll(self, number: Any) -> tuple[bool, Any]:
-        """Whether the batch is settled, and if so its parts."""
-        relay = self._relays[int(number)]
-        if relay not in self._open:
-            return True, np.array([], object)
-        done = relay.poll()
-        if done and relay.differed:
-            _warn(self._roster.name(self._roster.rank))
-        return done, np.array(relay.item if done else [], object)
+    def _follow(self, read: _Read) -> tuple[Any, Any]:
+        """This worker's shares of the chief's batch, and the sizes of all workers' shares."""
+        roster, workers = self._roster, self._rows.dealer.workers
+        count = len(comparing.tensors_in(self.spec)) * len(self.devices)
+        offer = np.zeros([workers, len(self._no_sizes) + count], np.int64)
+        if roster.rank == 0 and read.shares is not None:
+            try:
+                with tf.device("CPU:0"):
+                    by_worker = self._rows.shares_by_worker(read.whole)
+            except tf.errors.OpError as error:
+                read = _Read([_FAILED, 0, *self._no_sizes], error=error)
+            else:
+                pieces = [[], *(_serialized(shares) for shares in by_worker[1:])]
+                for line, shares, own in zip(offer, by_worker, pieces):
+                    line[:] = *self._sizes(shares), *(map(len, own) if own else [0] * count)
+        table = self._relay.gather([self._length, *read.line, *offer.ravel()])
+        lengths, lines, offer = np.split(table, [1, 1 + len(read.line)], 1)
+        self._require_health(read, lengths[:, 0], lines[:, 0])
+        self.has_differed = not _are_equal(lines[:, :SIZES])
+        if not self.has_differed:
+            return read.shares, lines[:, SIZES:]
+
+        sizes, byte_counts = np.split(offer[0].reshape(workers, -1), [len(self._no_sizes)], 1)
+        shares = None
+        if lines[0, 0] and roster.rank == 0:
+            shares = by_worker[0]
+            for rank in range(1, workers):
+                self._relay.send(rank, pieces[rank])
+        elif lines[0, 0]:
+            _warn(roster.name(roster.rank))
+            received = self._relay.receive(byte_counts[roster.rank].tolist())
+            shares = _parsed((self.spec,) * len(self.devices), received)
+        self._followed += 1
+        if not self._rows.is_same_data:  # Equal batches would add the same to every sample.
+            columns = (x for x in tf.nest.flatten(read.whole) if x is not None)
+            for sample, column in zip(self._samples, columns):
+                sample.add(column)
+        return shares and self._on_devices(shares), sizes
+
+    def _require_health(self, read: _Read, lengths: Any, flags: Any) -> None:
+        """A pass that has failed stays so, since the workers may have lost different rows."""
+        roster = self._roster
+        for rank in np.flatnonzero(lengths != lengths[0])[:1]:
+            cause = f"it has {_batches(lengths[rank])}, and not {_batches(lengths[0])}"
+            self._error = comparing.own_data_error(roster, rank, cause)
+        for rank in np.flatnonzero(flags == _FAILED)[:1]:
+            text = f"{roster.name(rank)} has failed to read its next batch. See its error for why."
+            self._error = read.error or tf.errors.UnavailableError(None, None, text)
+        if self._error is not None:
+            raise self._error
+
+    def _compare_rows(self, is_own_data: Callable[[Any, Any], bool], cause: str) -> None:
+        if self._rows.is_same_data:
+            return
+        table = self._relay.gather([x for sample in self._samples for x in sample.numbers()])
+        samples = [[*map(Sample.from_numbers, np.split(x, len(self._samples)))] for x in table]
+        for rank in range(1, len(samples)):
+            if samples[rank] != samples[0] and is_own_data(samples[rank], samples[0]):
+                self._error = comparing.own_data_error(self._roster, rank, cause)
+                raise self._error
+
+    def _on_devices(self, shares: Sequence[Any]) -> list[Any]:
+        return [_moved(share, device) for share, device in zip(shares, self.devices)]
+
+    def _batch(self, shares: Sequence[Any]) -> Any:
+        return tf.nest.map_structure(lambda *x: Pieces(x), *shares)
+
+    def _sizes(self, shares: Sequence[Any]) -> list[int]:
+        return read_ahead.sizes_of(self._batch(shares)) if self._no_sizes else []
 
 
-@functools.cache
-def _open_relays() -> set[Relay]:
-    """At exit it is emptied, which ends each pass that is still reading ahead.
+def _are_equal(lines: Any) -> bool:
+    return bool((lines == lines[0]).all())
 
-    A thread of TensorFlow's that calls Python while Python shuts down makes the process hang.
-    """
-    relays: set[Relay] = set()
 
-    def end_passes() -> None:
-        if relays:
-            relays.clear()
-            time.sleep(_SECONDS_TO_END)
+def _batches(length: int) -> str:
+    return f"{length} batches" if length >= 0 else "an unknown or endless number of batches"
 
-    atexit.register(end_passes)
-    return relays
+
+def _moved(share: Any, device: str) -> Any:
+    def move(tensor: Any) -> Any:
+        return None if tensor is None else distributed_input.moved(tensor, device)
+
+    with tf.device(device):
+        return tf.nest.map_structure(move, share, expand_composites=True)
+
+
+def _serialized(shares: Any) -> list[bytes]:
+    with tf.device("CPU:0"):
+        return [tf.io.serialize_tensor(x).numpy() for x in comparing.tensors_in(shares)]
+
+
+def _parsed(spec: Any, pieces: Sequence[Any]) -> Any:
+    with tf.device("CPU:0"):
+        specs = comparing.tensors_in(spec)
+        tensors = [tf.io.parse_tensor(x.tobytes(), its.dtype) for x, its in zip(pieces, specs)]
+        return tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)
 
 
 @functools.cache
 def _warn(worker: str) -> None:
     _logger.warning(
-        "%s has read other batches than the chief, and uses the chief's in their place. Seed the "
-        "data alike on all workers to save sending it. If each worker has data of its own, use "
+        "The workers have read different batches, so %s takes its rows from the chief. Seed the "
+        "data alike on all workers to save sending them. If each worker has data of its own, use "
         "`strategy.distribute_datasets_from_function`.",
         worker,
     )
-
-
-def _serialized(*batch: Any) -> Any:
-    parts = [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
-    return tf.stack([tf.io.serialize_tensor(part) for part in parts])
-
-
-def _parsed(spec: Any, parts: Any) -> Any:
-    tensors = [
-        tf.ensure_shape(tf.io.parse_tensor(parts[at], its.dtype), its.shape)
-        for at, its in enumerate(tf.nest.flatten(spec, expand_composites=True))
-    ]
-    return tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)

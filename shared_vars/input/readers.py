@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,10 +17,10 @@ class Reader:
     Args:
         iterators: By replica.
         devices: By replica, where its share belongs.
-        wrap: Whether batches hold PerReplica values. If not, there is one replica.
+        wrap: The class of a batch's distributed values, or None if there is only one replica.
     """
 
-    def __init__(self, iterators: Sequence[Any], devices: Sequence[str], wrap: bool) -> None:
+    def __init__(self, iterators: Sequence[Any], devices: Sequence[str], wrap: Any) -> None:
         self._iterators, self._devices, self._wrap = iterators, devices, wrap
         self.spec = iterators[0].element_spec
         self._shared = len(iterators) > 1 and iterators[0] is iterators[1]
@@ -43,7 +43,7 @@ class Reader:
     def batch(self, shares: Sequence[Any]) -> Any:
         """The distributed batch. Replicas for which `read` found nothing get empty shares."""
         shares = [*shares, *map(self._empty, self._devices[len(shares) :])]
-        leaves = map(distributed_input.PerReplica, zip(*shares)) if self._wrap else shares[0]
+        leaves = map(self._wrap, zip(*shares)) if self._wrap else shares[0]
         return tf.nest.pack_sequence_as(self.spec, list(leaves))
 
     def _leaves(self, iterator: Any, device: str) -> list[Any]:
@@ -63,15 +63,45 @@ class Reader:
             return tf.nest.flatten(distributed_input.empty_share(self.spec))
 
 
+def as_dataset(batches: Callable[[], Iterator[Any]], spec: Any, after: Sequence[Any] = ()) -> Any:
+    """The shares of distributed batches, for traced code. It reads a batch only when asked to.
+
+    Args:
+        batches: Starts a pass. TensorFlow keeps it for ever, so it should hold nothing large.
+        spec: The type of a share.
+        after: Tensors that must be computed first.
+    """
+
+    def shares(*_: Any) -> Iterator[Any]:
+        for batch in batches():
+            for leaves in zip(*(leaf.values for leaf in tf.nest.flatten(batch))):
+                yield tf.nest.pack_sequence_as(spec, leaves)
+
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Or it would prefetch, and further on some workers.
+    options.experimental_optimization.apply_default_optimizations = False
+    options.threading.private_threadpool_size = 1  # The source needs the shared threads.
+    dataset = tf.data.Dataset.from_generator(shares, args=after, output_signature=spec)
+    return dataset.with_options(options)
+
+
 class HostShares:
     """Stands for TensorFlow's iterator of one worker, where all replicas read host memory.
 
     One plain iterator serves them in turn. TensorFlow's has a pipeline for each device, and traces
     six functions to make each of them.
+
+    Args:
+        iterate: Gives that iterator. It is called once, when traced code first needs it.
+        devices: By replica, where its share belongs.
     """
 
-    def __init__(self, iterator: Any, devices: Sequence[str]) -> None:
-        self.iterator, self._devices = iterator, devices
+    def __init__(self, iterate: Callable[[], Any], devices: Sequence[str]) -> None:
+        self._iterate, self._devices = iterate, devices
+
+    @functools.cached_property
+    def iterator(self) -> Any:
+        return self._iterate()
 
     def get_next_as_list(self, name: str | None = None) -> list[Any]:
         return [_placed(self.iterator.get_next(), device) for device in self._devices]

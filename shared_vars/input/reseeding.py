@@ -1,52 +1,75 @@
 """Rebuilds a pipeline so that its draws follow from one seed, and none of its stages races.
 
-A dataset cannot be changed once it is made, so this edits a copy of its graph.
+Workers then read the same batches, and need not be sent the chief's. A dataset cannot be changed
+once it is made, so this edits a copy of its graph.
 """
 
 from __future__ import annotations
 
 import random
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import dataset_graphs
 from shared_vars._tf.called_names import names_in
+from shared_vars._tf.dataset_graphs import Stage
 from shared_vars._tf.protos import GraphDef, NodeDef
 from shared_vars.input import survey
-from shared_vars.input.survey import Survey
 
 _LARGEST_GRAPH = 2**31 - 2**24
+_SEEDED_BY_INPUTS = ("ShuffleDataset", "ShuffleAndRepeatDataset", "RandomDataset")
 _HAS_SEED_GENERATOR = ("ShuffleDatasetV3", "ShuffleAndRepeatDatasetV2", "RandomDatasetV2")
+_SHIFT = 1_000_003  # Programs often give their draws consecutive seeds.
 # The seeds of shuffles that keep one order, by the name of TensorFlow's generator. Two datasets
 # that `take` and `skip` from such a shuffle must both see that order.
 _kept_seeds: dict[str, list[int]] = {}
+# What each copy needs: a graph's handles and Python functions last only as long as the original.
+_originals: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def reseeded(dataset: Any, found: Survey, seed: int, *, keep_seeds: bool) -> Any:
-    """A dataset that gives the same rows in every process that passes the same `seed`.
+def can_copy(arrays: Iterable[Any]) -> bool:
+    """Whether a pipeline with these arrays fits in a graph."""
+    return sum(map(_bytes_in, arrays)) <= _LARGEST_GRAPH
 
-    Each pass over it draws anew. With `keep_seeds`, draws that have seeds of their own keep them.
+
+def reseeded(dataset: Any, seed: int, *, keep_seeds: bool, shifts: Mapping[str, int]) -> Any:
+    """A dataset that should give the same rows in every process that passes the same `seed`.
+
+    Each pass over it draws anew.
+
+    Args:
+        dataset: The original, which is returned if it needs no change or is too large to copy.
+        seed: The source of all new seeds.
+        keep_seeds: Whether shuffles that have seeds of their own keep them.
+        shifts: The functions that should instead draw other numbers in each process, with a number
+            for this one.
     """
-    unseeded = not keep_seeds or [0, 0] in found.seeds
-    too_large = sum(map(_bytes_in, found.data)) > _LARGEST_GRAPH
-    if unseeded and too_large:
-        raise ValueError(
-            "The workers must shuffle this dataset alike, but it holds over 2 GB, which is too "
-            "much to seed afterwards. Call `keras.utils.set_random_seed` with the same number on "
-            "every worker before making it."
+    stages = list(survey.stages_of(dataset))
+    has_draws = any(x.seeds and not (keep_seeds and any(x.seeds)) for x in stages)
+    functions = [function for stage in stages for function in stage.functions.items()]
+    for name, nodes in functions:
+        has_draws |= any(
+            _needs_seeds(x, nodes, keep_seeds) != (name in shifts) for x in _draws(nodes)
         )
-    if not unseeded and (too_large or not found.may_race):
+    may_race = any(x.may_race or any(map(_races, x.nodes)) for x in stages)
+    if not (has_draws or may_race) or not can_copy(survey.arrays_in(stages)):
         return dataset
     graph = dataset_graphs.graph_of(dataset)
-    _keep_captures(graph, dataset)
-    raced = _stop_races(graph)
-    draws = list(_open_draws(graph, found, keep_seeds))
-    if not raced and not draws:
+    _keep_captures(graph, stages)
+    if not (_stop_races(graph) or has_draws):
         return dataset
-    _run_draws_in_turn(graph, found)
+    draws = []
+    for name, nodes in _bodies(graph):
+        for node in _draws(nodes):
+            needs_seeds = _needs_seeds(node, nodes, keep_seeds)
+            if name not in shifts and needs_seeds:
+                draws.append(_Draw(node, nodes, name))
+            elif name in shifts and not needs_seeds:  # Draws with equal seeds still draw alike.
+                node.attr["seed2"].i += _SHIFT * shifts[name]
     _set_seeds([draw for draw in draws if draw.kept_as], seed)
     lock = threading.Lock()
 
@@ -55,24 +78,22 @@ def reseeded(dataset: Any, found: Survey, seed: int, *, keep_seeds: bool) -> Any
             _set_seeds([draw for draw in draws if not draw.kept_as], int(pass_seed))
             return graph.SerializeToString()
 
-    # The graph's handles and Python functions last only as long as the original does.
-    graph_for.original = dataset  # type: ignore[attr-defined]
     spec = dataset.element_spec
     if all(draw.kept_as for draw in draws):
         rebuilt = dataset_graphs.from_graph(graph_for(0), spec)
-        rebuilt.shared_vars_original = dataset
-        return rebuilt.with_options(dataset.options())
+        _originals[rebuilt] = dataset
+        return rebuilt
+    weak: Any = weakref.ref(graph_for)  # TensorFlow keeps a `numpy_function` for ever.
 
     @tf.autograph.experimental.do_not_convert
     def one_pass(pass_seed: tf.Tensor) -> Any:
-        serialized = tf.numpy_function(graph_for, [pass_seed], tf.string)
+        serialized = tf.numpy_function(lambda x: weak()(x), [pass_seed], tf.string)
         return dataset_graphs.from_graph(tf.reshape(serialized, []), spec)
 
-    rebuilt = tf.data.Dataset.random(seed, rerandomize_each_iteration=True).take(1)
-    rebuilt = rebuilt.flat_map(one_pass)
-    if dataset.cardinality() != tf.data.UNKNOWN_CARDINALITY:
-        rebuilt = rebuilt.apply(tf.data.experimental.assert_cardinality(dataset.cardinality()))
-    return rebuilt.with_options(dataset.options())
+    seeds = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+    rebuilt = seeds.take(1).flat_map(one_pass)
+    _originals[rebuilt] = dataset, graph_for
+    return rebuilt
 
 
 class _Draw:
@@ -84,16 +105,16 @@ class _Draw:
 
     def __init__(self, node: NodeDef, nodes: Any, output: str) -> None:
         self._node, self._constants, self.kept_as = node, [], ""
-        for at in survey.seed_inputs(node):
+        for at in _seed_inputs(node):
             self._constants.append(_constant(nodes, f"{node.name}/shared_seed_{at}", 0))
             node.input[at] = self._constants[-1].name + (output and ":output:0")
         if node.op in _HAS_SEED_GENERATOR:
             at = max(at for at, name in enumerate(node.input) if not name.startswith("^"))
-            generator = survey.source_of(node, at, nodes)
-            if generator is not None and generator.op == "Const":
+            generator = _constant_input(node, at, nodes)
+            if generator is not None:
                 changes = (flag.b for key, flag in node.attr.items() if "each_iteration" in key)
                 if not any(changes):
-                    self.kept_as = generator.attr["value"].tensor.resource_handle_val[0].name
+                    self.kept_as = generator.resource_handle_val[0].name
                 # The old generator would ignore the new seeds.
                 fresh = nodes.add(name=f"{node.name}/shared_generator", op="DummySeedGenerator")
                 node.input[at] = fresh.name
@@ -112,23 +133,51 @@ def _set_seeds(draws: list[_Draw], seed: int) -> None:
         draw.set_seeds(_kept_seeds.setdefault(draw.kept_as, seeds) if draw.kept_as else seeds)
 
 
-def _open_draws(graph: GraphDef, found: Survey, keep_seeds: bool) -> Iterator[_Draw]:
-    """The draws that need seeds, in an order that does not depend on any function's name."""
+def _bodies(graph: GraphDef) -> Iterator[tuple[str, Any]]:
+    """The nodes of the graph and of each function, in an order that no function's name decides."""
     bodies = {function.signature.name: function.node_def for function in graph.library.function}
-    pending = [(graph.node, "")]
-    for nodes, function in pending:
-        for node in list(nodes):
+    pending = [("", graph.node)]
+    for function, nodes in pending:
+        for node in nodes:
             called = sorted((key, value.func.name) for key, value in node.attr.items())
             names = [*(name for _, name in called), *names_in(node)]
-            pending += [(bodies.pop(name), name) for name in names if name in bodies]
-            wanted = survey.draws(node) and (not function or function in found.functions)
-            if wanted and not (keep_seeds and any(survey.seeds_of(node, nodes))):
-                yield _Draw(node, nodes, function)
+            pending += [(name, bodies.pop(name)) for name in names if name in bodies]
+        yield function, nodes
+
+
+def _draws(nodes: Iterable[NodeDef]) -> list[NodeDef]:
+    return [x for x in nodes if "seed2" in x.attr or x.op.startswith(_SEEDED_BY_INPUTS)]
+
+
+def _seed_inputs(node: NodeDef) -> range:
+    """Which of the inputs of a node that draws are its seeds. Most ops have attributes instead."""
+    if "seed2" in node.attr:
+        return range(0)
+    return range(2) if node.op.startswith("RandomDataset") else range(2, 4)
+
+
+def _needs_seeds(node: NodeDef, nodes: Iterable[NodeDef], keep_seeds: bool) -> bool:
+    """An op's own seeds always stay, since an image and its mask may be cropped alike by them."""
+    if "seed2" in node.attr:
+        return not (node.attr["seed"].i or node.attr["seed2"].i)
+    seeds = [_constant_input(node, at, nodes) for at in _seed_inputs(node)]
+    return not keep_seeds or all(x is not None and not tf.make_ndarray(x) for x in seeds)
+
+
+def _constant_input(node: NodeDef, at: int, nodes: Iterable[NodeDef]) -> Any:
+    """An input's `TensorProto`, or None if it is worked out when the node runs."""
+    name = node.input[at].partition(":")[0]
+    return next((x.attr["value"].tensor for x in nodes if (x.name, x.op) == (name, "Const")), None)
+
+
+def _races(node: NodeDef) -> bool:
+    """Whether a node was told to give its elements in the order in which they are ready."""
+    sloppy = "sloppy" in node.attr and node.attr["sloppy"].b
+    return sloppy or ("deterministic" in node.attr and node.attr["deterministic"].s == b"false")
 
 
 def _stop_races(graph: GraphDef) -> bool:
-    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
-    racing = [node for nodes in bodies for node in nodes if survey.races(node)]
+    racing = [node for _, nodes in _bodies(graph) for node in nodes if _races(node)]
     for node in racing:
         if "sloppy" in node.attr:
             node.attr["sloppy"].b = False
@@ -137,26 +186,9 @@ def _stop_races(graph: GraphDef) -> bool:
     return bool(racing)
 
 
-def _run_draws_in_turn(graph: GraphDef, found: Survey) -> None:
-    """Calls of a function that run side by side would take its random numbers in any order."""
-    bodies = {function.signature.name: function.node_def for function in graph.library.function}
-
-    def has_draws(node: NodeDef) -> bool:
-        called = (bodies[name] for name in names_in(node) if name in found.functions)
-        return "seed2" in node.attr or any(has_draws(each) for body in called for each in body)
-
-    for node in list(graph.node):
-        if node.op.startswith(("ParallelMap", "ParallelInterleaveDatasetV4")) and has_draws(node):
-            node.input[-1] = _constant(graph.node, f"{node.name}/one_call", 1).name
-
-
-def _keep_captures(graph: GraphDef, dataset: Any) -> None:
+def _keep_captures(graph: GraphDef, stages: list[Stage]) -> None:
     """Points functions back at their own variables and tables, of which the graph has copies."""
-    captures, pending = {}, [dataset]
-    while pending:
-        stage = dataset_graphs.stage_of(pending.pop())
-        captures.update(stage.captures)
-        pending += stage.inputs
+    captures = {name: tensors for stage in stages for name, tensors in stage.captures.items()}
     for node in list(graph.node):
         functions = [value.func.name for value in node.attr.values() if value.func.name]
         if len(functions) != 1:

@@ -7,13 +7,11 @@ tf_keras's. Keras 3's `fit` has a callback for it, which also hands over the epo
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 from shared_vars._tf import keras_fit
-from shared_vars._tf.classes import mix_in
 from shared_vars.workers import state
-from shared_vars.workers.peers import Peers, peers_of
+from shared_vars.workers.peers import peers_of
 
 # The epoch iterators of the loops that have taken the chief's weights.
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -30,16 +28,3 @@ def take_chiefs_once(strategy: Any) -> None:
             _started.add(loop.epochs)
             slots = keras_fit.optimizer_variables(loop.model) if loop.name == "fit" else []
             state.take_chiefs(peers, loop.model, slots)
-
-
-def before_reading(distributed: Any, peers: Peers | None) -> Any:
-    """The same distributed dataset."""
-    if peers is not None and hasattr(distributed, "_iterate"):
-        mix_in(distributed, _Dataset)
-    return distributed
-
-
-class _Dataset(Iterable[Any]):
-    def _iterate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        take_chiefs_once(self._strategy)
-        return super()._iterate(*args, **kwargs)  # type: ignore[misc]

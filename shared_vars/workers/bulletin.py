@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from shared_vars._tf.distributed_input import PerReplica
 
+SIZES = 2  # Where the sizes begin in a worker's line on a batch.
 _steps = itertools.count(1)
 _bulletins: weakref.WeakKeyDictionary[Any, Bulletin] = weakref.WeakKeyDictionary()
 
@@ -29,7 +30,7 @@ class NextBatch(Protocol):
     lines: Any
 
     def line(self) -> Sequence[int] | None:
-        """Whether this worker has another batch, and its shares' sizes. None if not known yet."""
+        """Whether this worker has the batch, its digest, and its shares' sizes. None if unknown."""
 
 
 class Bulletin:
@@ -79,7 +80,7 @@ class StepMessage:
         self._board, self._following = board, following
         self._values = list(map(weakref.ref, values))
         self.share_sizes = share_sizes
-        self.length = 3 + share_sizes.shape[1]
+        self.length = 2 + SIZES + share_sizes.shape[1]
 
     def is_for(self, values: Sequence[Any]) -> bool:
         return [id(x()) for x in self._values] == list(map(id, values))

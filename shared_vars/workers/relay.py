@@ -1,127 +1,74 @@
-"""Gives every worker the chief's version of each item in a series, through the cluster's store.
-
-For each item the other workers post a digest of their own version. The chief answers with its
-digest, and with the item itself if any of them needs it. The store holds one item at a time.
-"""
+"""Collectives for one iterator's batches, which may run on any thread while a step runs its own."""
 
 from __future__ import annotations
 
-import base64
-import contextlib
-import json
-import time
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from shared_vars.workers import coordination, watchdog
 from shared_vars.workers.roster import Roster
 
-_CLOSED = "closed"
-_PIECE_BYTES = 2**20  # Well under gRPC's usual limit of 4 MiB for a message, also as base64.
-_PIECE_MS = 60_000
-_LONGEST_PAUSE = 0.25
+# The key of the group of all workers, far above the keys that strategies use. The group of the
+# chief and one other worker has this key plus that worker's rank.
+_EVERYONE = 3 << 29
+_LENGTHS = 256  # `_rounded` gives fewer lengths than this.
+RELAYS = 2**31 // _LENGTHS
 
 
 class Relay:
-    """One worker's end of one series. An item is a list of byte strings.
-
-    No method waits for long, so that a caller that has lost interest can stop and `close`.
+    """One worker's end. All workers must make their calls in the same order.
 
     Args:
         roster: The workers.
-        name: The same on all of them, and used for no other series.
-
-    Attributes:
-        item: The chief's version, once `poll` has returned True.
-        differed: Whether this worker's version was another one.
+        number: The same on all of them. No other relay that is in use may have it, modulo `RELAYS`.
     """
 
-    def __init__(self, roster: Roster, name: str) -> None:
-        self._roster, self._folder = roster, f"relay/{name}"
-        self.item: Sequence[bytes] = ()
-        self.differed = False
-        self._number = -1
-        self._posted = 0
-        self._awaited = range(1) if roster.rank else range(1, len(roster.tasks))
-        self._heard: list[str] = []
+    def __init__(self, roster: Roster, number: int) -> None:
+        self._roster, self._first_key = roster, number % RELAYS * _LENGTHS
+        self._device = "/job:{}/task:{}/device:CPU:0".format(*roster.tasks[roster.rank])
 
-    def offer(self, item: Sequence[bytes], digest: str) -> None:
-        """Starts on the next item, with this worker's version of it."""
-        self.item, self._digest, self._heard = item, digest, []
-        self._number += 1
-        self._wait = watchdog.InputWait(self._roster)
-        if self._roster.rank:
-            self._post(digest)
+    def gather(self, numbers: Sequence[int]) -> Any:
+        """A table with a line for each worker. All must pass equally many numbers."""
+        length, key = _rounded(1 + len(numbers))
+        line = np.zeros([1, length], np.int64)
+        line[0, : 1 + len(numbers)] = self._roster.rank, *numbers
+        with tf.device(self._device):
+            group = self._group(len(self._roster.tasks), _EVERYONE, key)
+            table = tf.raw_ops.CollectiveGatherV2(
+                input=tf.constant(line), ordering_token=[], **group
+            ).numpy()
+        return table[np.argsort(table[:, 0]), 1 : 1 + len(numbers)]
 
-    def poll(self) -> bool:
-        """Whether the workers have settled on the item.
+    def send(self, rank: int, pieces: Sequence[Any]) -> None:
+        """On the chief, sends buffers of bytes to one worker, joined."""
+        length, key = _rounded(sum(map(len, pieces)) // 8 + 1)
+        words, start = np.zeros(length, np.int64), 0
+        for piece in pieces:
+            words.view(np.uint8)[start : start + len(piece)] = np.frombuffer(piece, np.uint8)
+            start += len(piece)
+        with tf.device(self._device):
+            group = self._group(2, _EVERYONE + rank, key)
+            tf.raw_ops.CollectiveBcastSendV2(input=tf.constant(words), **group)
 
-        Raises:
-            tf.errors.OpError: A worker has closed its end, has failed, or is stuck.
-        """
-        for rank in self._awaited[len(self._heard) :]:
-            # A read may block other Python threads, so most of the wait is spent asleep.
-            pause = min(self._wait.seconds() / 10, _LONGEST_PAUSE)
-            message = coordination.read(f"{self._key(self._number)}/{rank}", 5 + int(500 * pause))
-            if message is None:
-                self._wait.check(rank)
-                time.sleep(pause + 0.001)
-                return False
-            if message == _CLOSED:
-                self._post(_CLOSED)
-                text = (
-                    f"{self._roster.name(rank)} has stopped reading this dataset. Every worker "
-                    "must read the same number of batches from each iterator."
-                )
-                raise tf.errors.UnavailableError(None, None, text)
-            self._heard.append(message)
-        if self._roster.rank:
-            self._take_answer()
-        else:
-            self._answer()
-        return True
+    def receive(self, sizes: Sequence[int]) -> list[Any]:
+        """The pieces that the chief sends to this worker, as arrays of so many bytes."""
+        length, key = _rounded(sum(sizes) // 8 + 1)
+        with tf.device(self._device):
+            group = self._group(2, _EVERYONE + self._roster.rank, key)
+            words = tf.raw_ops.CollectiveBcastRecvV2(shape=[length], T=tf.int64, **group)
+        return np.split(np.asarray(memoryview(words)).view(np.uint8), np.cumsum(sizes))[:-1]
 
-    def close(self) -> None:
-        """Ends the others' waits. The last worker to close removes what is left in the store."""
-        with contextlib.suppress(tf.errors.OpError):  # The store of a failed cluster is gone.
-            self._post(_CLOSED)
-            places = range(len(self._roster.tasks) - 1)
-            if not any(coordination.post(f"{self._folder}/closed/{at}", "yes") for at in places):
-                coordination.remove(self._folder)
+    def _group(self, size: int, group_key: int, key: int) -> dict[str, int]:
+        return {"group_size": size, "group_key": group_key, "instance_key": self._first_key + key}
 
-    def _answer(self) -> None:
-        coordination.remove(self._key(self._number - 1))  # All have gone on from that one.
-        sizes = []
-        if set(self._heard) != {self._digest}:
-            sizes = [len(part) for part in self.item]
-            for at, part in enumerate(self.item):
-                for start in range(0, len(part), _PIECE_BYTES):
-                    piece = base64.b64encode(part[start : start + _PIECE_BYTES]).decode()
-                    coordination.post(self._piece_key(at, start), piece)
-        self._post(json.dumps([self._digest, sizes]))
 
-    def _take_answer(self) -> None:
-        digest, sizes = json.loads(self._heard[0])
-        self.differed = digest != self._digest
-        if self.differed:
-            self.item = [
-                b"".join(self._piece(at, start) for start in range(0, size, _PIECE_BYTES))
-                for at, size in enumerate(sizes)
-            ]
+def _rounded(length: int) -> tuple[int, int]:
+    """A length up to an eighth greater, and a number for it.
 
-    def _piece(self, at: int, start: int) -> bytes:
-        text = coordination.read(self._piece_key(at, start), _PIECE_MS)
-        if text is None:
-            raise tf.errors.UnavailableError(None, None, "The chief has stopped answering.")
-        return base64.b64decode(text)
-
-    def _post(self, message: str) -> None:
-        coordination.post(f"{self._key(self._posted)}/{self._roster.rank}", message)
-        self._posted += 1
-
-    def _key(self, number: int) -> str:
-        return f"{self._folder}/{number}"
-
-    def _piece_key(self, at: int, start: int) -> str:
-        return f"{self._key(self._number)}/pieces/{at}/{start}"
+    TensorFlow ties a collective's key to one shape for ever, so there must be few shapes.
+    """
+    shift = max(length.bit_length() - 4, 0)
+    steps = -(-length >> shift)
+    return steps << shift, 8 * shift + steps

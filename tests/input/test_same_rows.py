@@ -37,7 +37,7 @@ STEPS = 5
 def described(batch):
     """A batch's structure, types and values, in a form that can be compared."""
     leaves = tf.nest.flatten(batch, expand_composites=True)
-    types = tf.nest.map_structure(lambda value: type(value).__name__, batch)
+    types = tf.nest.map_structure(lambda value: tf.type_spec_from_value(value).value_type, batch)
     return types, [(x.dtype, x.shape, x.numpy().tolist()) for x in leaves]
 
 
