@@ -54,7 +54,9 @@ def packing_report(model: Any) -> Any:
         return report_of(model)
     if getattr(model, "optimizer", None) is None:
         raise ValueError(f"Model '{model.name}' has no optimizer. Compile it first.")
-    return report_of(model.optimizer, model.trainable_variables, model.weights)
+    return report_of(
+        model.optimizer, model.trainable_variables, model.weights, model.distribute_strategy
+    )
 
 
 def _check_supported(optimizer: Any, caller: str) -> None:

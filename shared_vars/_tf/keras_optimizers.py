@@ -47,8 +47,12 @@ def backing(variable: Any) -> tf.Variable:
 
 
 def strategy_of(optimizer: Any) -> Any:
-    """The strategy in whose scope the optimizer was made."""
-    return optimizer._distribution_strategy
+    """The strategy in whose scope the optimizer was made. None until its constructor has ended."""
+    return vars(optimizer).get("_distribution_strategy")
+
+
+def set_strategy(optimizer: Any, strategy: Any) -> None:
+    vars(optimizer)["_distribution_strategy"] = strategy
 
 
 def trained(optimizer: Any) -> Sequence[Any]:

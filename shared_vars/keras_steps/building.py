@@ -82,7 +82,7 @@ def _model_of(part: Any) -> Any:
 
 def _unseen(model: Any) -> contextlib.AbstractContextManager[None]:
     """In this scope the strategy makes variables at once, and no trace is told of them."""
-    return one_device.OneDevice(model.distribute_strategy, None).scope()
+    return one_device.OneDevice(model.distribute_strategy).scope()
 
 
 def _build_and_record(part: Any, stock: Any, y_true: Any, y_pred: Any) -> None:

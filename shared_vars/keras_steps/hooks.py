@@ -53,7 +53,7 @@ def _choose_xla(model: Any, stock: Any) -> bool:
     strategy = model.distribute_strategy
     if not steps.is_partitioned(strategy):
         return stock()
-    with one_device.OneDevice(strategy, None).scope(), keras_trainer.without_strategy(model):
+    with one_device.OneDevice(strategy).scope(), keras_trainer.without_strategy(model):
         return stock()
 
 

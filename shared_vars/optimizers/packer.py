@@ -84,7 +84,7 @@ class Packer:
                 stack.enter_context(tf.device("CPU:0"))
             build()
         made = keras_optimizers.state(optimizer)[before:] if owned else []
-        _outside_traces(lambda: self._place(optimizer, made))
+        outside_traces(lambda: self._place(optimizer, made))
 
     def configure(self, optimizer: Any, options: PackingOptions) -> None:
         """Takes the options of the latest call to `packed`, unless it is too late for them."""
@@ -121,7 +121,7 @@ class Packer:
         if not move:
             self.no_owners = self.no_owners or "the optimizer was built before it was packed"
         former = list(map(backing, views))
-        _outside_traces(lambda: self._place(optimizer, views, move=move))
+        outside_traces(lambda: self._place(optimizer, views, move=move))
         for view, slot in zip(former, views):
             view.follow(backing(slot))
 
@@ -145,7 +145,7 @@ def viewed_slots(optimizer: Any) -> list[Any]:
     return [v for v in keras_optimizers.state(optimizer) if isinstance(backing(v), SlotView)]
 
 
-def _outside_traces(work: Callable[[], None]) -> None:
+def outside_traces(work: Callable[[], None]) -> None:
     """Runs `work` in a new thread, which is outside every trace, replica and variable creator.
 
     Within `tf.init_scope`, new variables would still cost a function a second trace, and be an

@@ -16,7 +16,7 @@ from shared_vars.optimizers.packer import Packer, nbytes
 from shared_vars.optimizers.plan import Unit
 from shared_vars.optimizers.slot_views import SlotView
 from shared_vars.reports import tables
-from shared_vars.variables import sharding
+from shared_vars.variables import sharding, variable_copies
 from shared_vars.variables.sharded import SplitVariable
 
 
@@ -70,6 +70,7 @@ class PackingReport(tables.Printable):
     notes: tuple[str, ...] = ()
     sharded: tuple[ShardedWeight, ...] = ()
     unsharded: tuple[Skip, ...] = ()
+    unmirrored: tuple[str, ...] = ()
 
     @property
     def owners(self) -> dict[str, str]:
@@ -102,6 +103,8 @@ class PackingReport(tables.Printable):
             size = sum(sum(each.part_bytes) for each in self.sharded)
             lines.append(f"sharded {_some([x.variable for x in self.sharded])}: {size:,} bytes")
         lines += [f"not sharded: {skip.variable}: {skip.reason}" for skip in self.unsharded]
+        if self.unmirrored:
+            lines.append(f"not mirrored: {_some(self.unmirrored)}: made outside the scope")
         if len(self.devices) > 1:
             header = ("device", "weight bytes", "updates variables", "of bytes", "slot bytes")
             rows = [
@@ -113,7 +116,7 @@ class PackingReport(tables.Printable):
 
 
 def report_of(
-    optimizer: Any, variables: Sequence[Any] = (), weights: Sequence[Any] = ()
+    optimizer: Any, variables: Sequence[Any] = (), weights: Sequence[Any] = (), strategy: Any = None
 ) -> PackingReport:
     """An optimizer's report. One that is not built yet reports its plan for `variables`.
 
@@ -121,7 +124,8 @@ def report_of(
     """
     report = _report(optimizer, variables)
     everything = (*(keras_optimizers.trained(optimizer) or variables), *weights)
-    sharded, unsharded = [], []
+    strategy = strategy or keras_optimizers.strategy_of(optimizer)
+    sharded, unsharded, unmirrored = [], [], []
     held = collections.Counter(dict.fromkeys(report.devices, 0))
     for variable in {id(backing(x)): x for x in everything}.values():
         value, name = backing(variable), _name(variable)
@@ -130,13 +134,19 @@ def report_of(
             sharded.append(ShardedWeight(name, value.cut.axis, value.cut.shard_bytes(value.dtype)))
         elif reason := sharding.reason_against(value):
             unsharded.append(Skip(name, reason))
+        elif variable_copies.is_from_outside(strategy, value):
+            unmirrored.append(name)
     idle = DeviceLoad(0, 0, 0, 0 if optimizer.built else None)
     devices = {
         device: dataclasses.replace(report.devices.get(device, idle), weight_bytes=size)
         for device, size in held.items()
     }
     return dataclasses.replace(
-        report, devices=devices, sharded=tuple(sharded), unsharded=tuple(unsharded)
+        report,
+        devices=devices,
+        sharded=tuple(sharded),
+        unsharded=tuple(unsharded),
+        unmirrored=tuple(unmirrored),
     )
 
 

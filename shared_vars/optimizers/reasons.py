@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shared_vars._tf import distribute, keras_optimizers
+from shared_vars._tf import distribute, func_graphs, keras_optimizers
 from shared_vars.optimizers.plan import PackingOptions
 from shared_vars.settings import settings_of
 from shared_vars.variables.cuts import Cut
@@ -80,7 +80,7 @@ def owner_reason(optimizer: Any, variables: Sequence[Any]) -> str | None:
         name = getattr(variable, "path", variable.name)
         if keras_optimizers.is_overwritten(variable):
             return f"'{name}' is overwritten with its gradient"
-        if isinstance(value, SplitVariable) and value.strategy is strategy:
+        if isinstance(value, SplitVariable):
             continue
         if (
             not isinstance(value, tf.distribute.DistributedValues)
@@ -93,6 +93,12 @@ def owner_reason(optimizer: Any, variables: Sequence[Any]) -> str | None:
 
 def any_sharded(variables: Sequence[Any]) -> bool:
     return any(isinstance(keras_optimizers.backing(x), SplitVariable) for x in variables)
+
+
+def all_mirrored(variables: Sequence[Any]) -> bool:
+    """Whether each device has a copy of each, which it can update without the others."""
+    values = (func_graphs.container_of(keras_optimizers.backing(x)) for x in variables)
+    return all(isinstance(x, tf.distribute.DistributedValues) for x in values)
 
 
 def cut_for_update(value: tf.Variable, strategy: Any) -> Cut | None:

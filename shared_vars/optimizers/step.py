@@ -61,7 +61,7 @@ def on_owners(
         step.update_all(tensors)
     elif reasons.any_sharded(keras_optimizers.trained(optimizer)):
         # Every replica reads every shard, so none may be updated before all have come this far.
-        sharded.require_replicas_own_graph("the optimizer steps")
+        sharded.require_replicas_own_graph("The optimizer steps")
         step.update_after_merge(tensors)
     elif distribute.may_merge_call(strategy.extended):
         step.update_after_merge(tensors)

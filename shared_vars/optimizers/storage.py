@@ -6,6 +6,7 @@ real storage, so whatever lists, saves or restores slots finds the plain optimiz
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -207,10 +208,14 @@ def mirror(optimizer: Any, variables: Sequence[Any]) -> None:
     weights = {id(slot): weight for row in rows for slot, weight in zip(row, trained)}
     for variable in variables:
         old = backing(variable)
+        # Large state is sharded only if it is placed with a sharded variable.
         beside = backing(weights.get(id(variable), keras_optimizers.state(optimizer)[0]))
-        value, name = old.read_value(), old.name.partition(":")[0]
-        with strategy.scope(), strategy.extended.colocate_vars_with(beside):
+        placed = strategy.extended.colocate_vars_with
+        with strategy.scope(), placed(beside) if old.shape.rank else contextlib.nullcontext():
             new = tf.Variable(
-                value, trainable=old.trainable, name=name, aggregation=old.aggregation
+                old.read_value(),
+                old.trainable,
+                name=old.name.partition(":")[0],
+                aggregation=old.aggregation,
             )
         virtual.set_value_variable(variable, new)

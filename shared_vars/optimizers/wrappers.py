@@ -18,7 +18,7 @@ from shared_vars.optimizers import checkpoints, packing_report, reasons, reducti
 from shared_vars.optimizers.packer import Packer
 from shared_vars.optimizers.plan import PackingOptions
 from shared_vars.settings import settings_of
-from shared_vars.variables import one_device, sharded
+from shared_vars.variables import one_device, scopes, sharded
 
 
 def install(optimizer: Any, off: str | None) -> Packer:
@@ -48,10 +48,20 @@ def pack(optimizer: Any, options: PackingOptions) -> None:
         checkpoints.watch_restores(optimizer)
 
 
+def _follow_running_strategy(optimizer: Any) -> None:
+    """A strategy that is made again for the same devices takes the optimizer over."""
+    running = scopes.in_charge(keras_optimizers.strategy_of(optimizer))
+    if running is not keras_optimizers.strategy_of(optimizer):
+        keras_optimizers.set_strategy(optimizer, running)
+        for inner in keras_optimizers.inner_optimizers(optimizer):
+            _follow_running_strategy(inner)
+
+
 def _build(optimizer: Any, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     packer = keras_optimizers.extension(optimizer)
     if optimizer.built:
         return build(*args, **kwargs)
+    _follow_running_strategy(optimizer)
     one_device.note_variables_made()  # A step that has scaled its loss used the first scale.
     _restrict_inner_optimizers(optimizer)
     variables = next(iter((*args, *kwargs.values())), None)
@@ -133,6 +143,7 @@ def _is_keras_wrapper(optimizer: Any) -> bool:
 def _apply(
     optimizer: Any, apply: Any, grads: Any, trainable_variables: Any = None, **rest: Any
 ) -> Any:
+    _follow_running_strategy(optimizer)
     given = None if trainable_variables is None else list(trainable_variables)
     if not tf.executing_eagerly():
         apply = autograph.converted(apply)
@@ -173,6 +184,7 @@ def _apply(
 
 def _apply_gradients(optimizer: Any, apply_gradients: Any, grads_and_vars: Any, **rest: Any) -> Any:
     """A subclass's own `apply_gradients` sees the gradients of the whole batch, too."""
+    _follow_running_strategy(optimizer)
     pairs = list(grads_and_vars)
     if not tf.executing_eagerly():
         apply_gradients = autograph.converted(apply_gradients)
@@ -225,22 +237,14 @@ def _with_sums(
     """The ordinary path: every replica gets the sums, and takes one device's step on its copies."""
     strategy = keras_optimizers.strategy_of(optimizer)
     sums = reduction.sum_everywhere(grads, variables)
-    if reasons.any_sharded(keras_optimizers.trained(optimizer) if optimizer.built else variables):
-        sharded.require_replicas_own_graph("the optimizer steps")
-
-        @autograph.unconverted
-        def for_all(_: Any, sums: Any) -> Any:  # A sharded variable must be updated only once.
-            with one_device.OneDevice(strategy, None).scope():
-                return then(distribute.select(0, sums))
-
-        return tf.distribute.get_replica_context().merge_call(for_all, (sums,))
-    if distribute.collective_ops(strategy.extended) is not None:
+    if reasons.all_mirrored(keras_optimizers.trained(optimizer) if optimizer.built else variables):
         with distribute.as_device(strategy, distribute.index_of_own_parts()):
             return then(sums)
+    sharded.require_replicas_own_graph("The optimizer steps")
 
     @autograph.unconverted
-    def once(_: Any, sums: Any) -> Any:  # Without copies, as under central storage.
-        with distribute.as_device(strategy, 0):
+    def once(_: Any, sums: Any) -> Any:  # A variable without copies must be updated only once.
+        with one_device.OneDevice(strategy).scope():
             return then(distribute.select(0, sums))
 
     return tf.distribute.get_replica_context().merge_call(once, (sums,))

@@ -143,7 +143,7 @@ class Partitioned:
             args, kwargs = arguments.filled(
                 join() if mesh.workers == 1 else function_calls.run_traced(join)
             )
-            with one_device.OneDevice(self.strategy, None).scope():
+            with one_device.OneDevice(self.strategy).scope():
                 return tf.nest.map_structure(one_device.read, self._fn(*args, **kwargs))
 
     def _arguments(self, args: Any, kwargs: Any) -> Arguments:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +17,7 @@ from shared_vars.collectives import nested
 from shared_vars.reports import tracing_report
 from shared_vars.settings import Settings, settings_of
 from shared_vars.sharing.runs import RunSharing
+from shared_vars.strategies import compiling
 from shared_vars.strategies.multi_worker import hooks as workers
 from shared_vars.strategies.traced_runs import TracedRuns
 from shared_vars.variables import (
@@ -22,7 +25,9 @@ from shared_vars.variables import (
     nested_uses,
     one_device,
     replica_writes,
+    scopes,
     sharding,
+    variable_copies,
 )
 from shared_vars.variables.variable_copies import as_destination, read_on_each_device
 from shared_vars.variables.virtual import VirtualVariable
@@ -45,6 +50,11 @@ def install(extended: Any, settings: Settings) -> None:
 
 class _AnyStrategy:
     """For a StrategyExtended."""
+
+    def _scope(self, strategy: Any) -> Any:
+        scope = super()._scope(strategy)  # type: ignore[misc]
+        mix_in(scope, scopes.ForgivingScope)
+        return scope
 
     def _call_for_each_replica(self: Any, fn: Any, args: Any, kwargs: Any) -> Any:
         strategy = self._container_strategy()
@@ -74,6 +84,13 @@ class _AnyStrategy:
             # It outlives the strategy, and serves code that runs under another or none.
             return next_creator(**{**kwargs, "distribute_strategy": None})
         _adopt_builders(self._container_strategy())
+        compiling.take_legacy_model(self._container_strategy(), kwargs)
+        beside = variable_copies.unwrapped(kwargs.pop("colocate_with", None))
+        if variable_copies.is_from_outside(self._container_strategy(), beside):
+            with tf.device(beside.device):
+                return next_creator(**{**kwargs, "distribute_strategy": None})
+        if beside is not None:
+            kwargs["colocate_with"] = beside
         create = functools.partial(super()._create_variable, next_creator)  # type: ignore[misc]
         if self._settings.shard:
             create = functools.partial(sharding.create, self._container_strategy(), create)
@@ -131,7 +148,8 @@ class _AnyStrategy:
                 with callers_group(), replica_scope(distribute.replica_index()), creator:
                     return fn(*args, **kwargs)
 
-            return super()._call_for_each_replica(replica, args, kwargs)  # type: ignore[misc]
+            with _explaining_outside_optimizers():
+                return super()._call_for_each_replica(replica, args, kwargs)  # type: ignore[misc]
 
     @added
     def _is_compiled_per_replica(self: Any, fn: Any) -> bool:
@@ -152,24 +170,34 @@ class _MirroredStrategy:
         return super()._replica_ctx_all_reduce(reduce_op, value, options)  # type: ignore[misc]
 
     def _validate_colocate_with_variable(self: Any, variable: Any) -> None:
-        is_view = isinstance(variable, VirtualVariable)
-        if not (is_view and variable.strategy is self._container_strategy()):
+        if isinstance(variable, tf.Variable):
+            variable_copies.require_trainable(self._container_strategy(), variable)
+        else:
             super()._validate_colocate_with_variable(variable)  # type: ignore[misc]
 
+    def variable_created_in_scope(self: Any, v: Any) -> bool:
+        """tf_keras asks this to learn whether it can train the variable."""
+        if not sys._getframe(1).f_globals["__name__"].startswith("tf_keras."):
+            return super().variable_created_in_scope(v)  # type: ignore[misc]
+        variable_copies.require_trainable(self._container_strategy(), v)
+        return True
+
     def read_var(self, variable: Any) -> Any:
-        if isinstance(variable, VirtualVariable):
-            return variable.read()
-        return super().read_var(variable)  # type: ignore[misc]
+        if isinstance(variable, tf.distribute.DistributedValues):
+            return super().read_var(variable)  # type: ignore[misc]
+        return variable.read_value()
 
     def _update(self: Any, var: Any, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        variable_copies.require_trainable(self._container_strategy(), var)
         is_for_one = one_device.is_tracing(self._container_strategy())
         index = 0 if is_for_one else distribute.only_device()
         if index is None and isinstance(var, VirtualVariable):
             return var.update(fn, args, kwargs, group)
-        if index is None:
+        if index is None and isinstance(var, tf.distribute.DistributedValues):
             return super()._update(var, fn, args, kwargs, group)  # type: ignore[misc]
-        args, kwargs = distribute.select(index, (args, kwargs))
-        return fn(distribute.copy_on(index, var), *args, **kwargs)
+        args, kwargs = distribute.select(index or 0, (args, kwargs))
+        result = fn(distribute.copy_on(index or 0, var), *args, **kwargs)
+        return result if group else [result]
 
 
 class _SeveralWorkers:
@@ -225,6 +253,24 @@ def adopt_new_layer(layer: Any) -> None:
         keras_steps.adopt_builder(strategy, layer)
         if isinstance(layer, sys.modules["keras"].Model):
             keras_steps.adopt(layer)
+            wrap_method(layer, "compile", compiling.in_own_scope)
+
+
+@contextlib.contextmanager
+def _explaining_outside_optimizers() -> Iterator[None]:
+    """Rewords TensorFlow's errors for an optimizer that calls the default strategy in a replica."""
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        is_outside = "_DefaultDistributionStrategy" in text or "Must not nest tf.distribute" in text
+        if not is_outside:
+            raise
+        raise RuntimeError(
+            "An optimizer that was made outside the scope has one copy of 'iteration', which each "
+            "replica of `strategy.run` would step, so make it in `strategy.scope()` or use "
+            "`strategy.partition`."
+        ) from error
 
 
 def _report_run(strategy: Any, fn: Any) -> None:
@@ -266,5 +312,6 @@ def _adopt_builders(strategy: Any) -> None:
     replica_steps.adopt(builders[-1])
     model = keras_owners.compiling() if getattr(builders[-1], "name", None) == "loss" else None
     if model is not None:
+        compiling.take_model(strategy, model)
         keras_steps.adopt(model)
         cluster_fit.adopt(model)

@@ -38,9 +38,7 @@ def add_weights_in_scope(layer: Any, strategy: Any) -> None:
     """
 
     def add_weight(_: Any, add: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if tf.distribute.has_strategy() or one_device.current() is not None:
-            return add(*args, **kwargs)
-        with strategy.scope():
+        with one_device.scope_unless_in_one(strategy):
             return add(*args, **kwargs)
 
     for each in layer._flatten_layers():

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from shared_vars._tf import autograph, distribute, func_graphs, runtime
 from shared_vars._tf.classes import added, mix_in
 from shared_vars._tf.internals import distribute_lib
-from shared_vars.variables import one_device
+from shared_vars.variables import one_device, scopes
 from shared_vars.variables.virtual import VirtualVariable
 
 _READS = ("value", "read_value", "is_initialized", "_as_graph_element", "_dense_var_to_tensor")
@@ -28,7 +29,9 @@ _OTHER_WRITES = (
 def specialize(variable: Any, why_not_sharded: str | None = None) -> None:
     """For each variable that one of our strategies makes."""
     if isinstance(variable, tf.distribute.DistributedValues):
+        strategy = variable.distribute_strategy
         mix_in(variable, _Mirrored)
+        variable._distribute_strategy = strategy
         if why_not_sharded is not None:
             variable.why_not_sharded = why_not_sharded
 
@@ -50,6 +53,19 @@ class _Mirrored:
     """For a DistributedVariable. In a trace for one device, it is its first copy."""
 
     why_not_sharded: str | None = None
+
+    @property
+    @added
+    def _distribute_strategy(self) -> Any:
+        """A strategy that is made again for the same devices takes the variable for its own."""
+        is_checked = sys._getframe(1).f_code.co_name == "variable_created_in_scope"
+        if is_checked and not tf.distribute.has_strategy() and one_device.current() is not None:
+            return None  # In a step, tf_keras's optimizers ask the default strategy.
+        return scopes.in_charge(self._made_by)
+
+    @_distribute_strategy.setter
+    def _distribute_strategy(self, strategy: Any) -> None:
+        self._made_by = strategy
 
     @property
     def handle(self: Any) -> Any:

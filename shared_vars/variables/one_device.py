@@ -11,7 +11,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf.classes import wrap_method
 from shared_vars._tf.internals import (
     distribute_lib,
     func_graph,
@@ -20,15 +19,7 @@ from shared_vars._tf.internals import (
     record,
     resource_variable_ops,
 )
-
-# Frames of these modules only pass a call on.
-_PLUMBING = (
-    "tensorflow.python.autograph",
-    "tensorflow.python.distribute.distribute_lib",
-    "tensorflow.python.util",
-)
-_FRAMEWORKS = ("keras", "shared_vars", "sonnet", "tensorflow", "tf_keras")
-_SCALE_FOR_REPLICAS = ("compute_average_loss", "scale_regularization_loss")
+from shared_vars.variables import scopes
 
 stop_recording = record.stop_recording
 UnliftableError = lift_to_graph.UnliftableError
@@ -47,11 +38,8 @@ class _TracedApart:
 class OneDevice:
     """What TensorFlow finds on its stack of strategies while the code runs.
 
-    Args:
-        strategy: The real strategy.
-        on_question: Called with a function's name when the user's code asks about replicas.
-
     Attributes:
+        real_strategy: The strategy whose variables the code uses.
         is_traced: Whether the code is being traced. It then uses each variable's first copy.
         variables_made: How many variables it has made.
         first_copies_used: By id, the mirrored variables whose first copy a raw op may have changed
@@ -60,8 +48,8 @@ class OneDevice:
 
     cross_replica_context = None
 
-    def __init__(self, strategy: Any, on_question: Callable[[str], None] | None = None) -> None:
-        self.real_strategy, self._on_question = strategy, on_question
+    def __init__(self, strategy: Any, _: None = None) -> None:
+        self.real_strategy = strategy
         self.is_traced = False
         self.variables_made = 0
         self.first_copies_used: dict[int, Any] = {}
@@ -71,29 +59,11 @@ class OneDevice:
         caller = sys._getframe(1)
         if self.is_traced and caller.f_code is function_context.make_function_context.__code__:
             return _TracedApart
-        self.note_question(caller)
         return distribute_lib._get_default_strategy()
 
     @property
     def replica_context(self) -> Any:
-        self.note_question(sys._getframe(1))
         return distribute_lib._get_default_replica_context()
-
-    def note_question(self, frame: types.FrameType | None) -> None:
-        """Calls `on_question` unless `frame` only serves a framework's own needs."""
-        asked = None
-        while self._on_question and frame is not None:
-            module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-            if name in _SCALE_FOR_REPLICAS or module.partition(".")[0] not in _FRAMEWORKS:
-                if module != "contextlib" and asked not in ("scope", "__enter__", "__exit__"):
-                    self._on_question(
-                        name if name in _SCALE_FOR_REPLICAS else asked or "num_replicas_in_sync"
-                    )
-                return
-            if not module.startswith(_PLUMBING):
-                return
-            asked = name if "distribute_lib" in module else asked
-            frame = frame.f_back
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -131,20 +101,6 @@ class OneDevice:
             return self.real_strategy.extended._create_variable(
                 resource_variable_ops.default_variable_creator_v2, **arguments
             )
-
-
-class OneDeviceInReplica(OneDevice):
-    """For code that a replica runs at once. It uses the copies of the device at `index`."""
-
-    def __init__(self, strategy: Any, on_question: Any, index: int) -> None:
-        super().__init__(strategy, on_question)
-        default = distribute_lib._get_default_strategy()
-        self._context = distribute_lib._DefaultReplicaContext(default, index)
-
-    @property
-    def replica_context(self) -> Any:
-        self.note_question(sys._getframe(1))
-        return self._context
 
 
 def read(value: Any) -> Any:
@@ -210,28 +166,13 @@ def current_or_hidden() -> bool:
 def is_tracing(strategy: Any) -> bool:
     """Whether a function of this strategy's is being traced for one device."""
     mode = current()
-    return mode is not None and mode.is_traced and mode.real_strategy is strategy
+    return mode is not None and mode.is_traced and scopes.are_alike(mode.real_strategy, strategy)
 
 
-def note_question() -> None:
-    """For a property of the real strategy that tells of its replicas."""
-    replica = distribute_lib._get_per_thread_mode()
-    mode = current() or getattr(replica, "shared_vars_listener", None)
-    if mode is not None:
-        mode.note_question(sys._getframe(2))
-
-
-def listen_in_replica(on_question: Callable[[str], None]) -> None:
-    """Tells `on_question` when the running replica's code counts the replicas, or sends to them."""
-    replica = distribute_lib._get_per_thread_mode()
-    listener = replica.shared_vars_listener = OneDevice(replica.strategy, on_question)
-
-    def exchange(_: Any, former: Any, *args: Any, **kwargs: Any) -> Any:
-        listener.note_question(sys._getframe(2))
-        return former(*args, **kwargs)
-
-    for name in ("all_gather", "all_reduce", "merge_call"):
-        wrap_method(replica.replica_context, name, exchange)
+def scope_unless_in_one(strategy: Any) -> contextlib.AbstractContextManager[Any]:
+    """The strategy's scope, for code that runs outside every scope and every step."""
+    is_in_one = tf.distribute.has_strategy() or current() is not None
+    return contextlib.nullcontext() if is_in_one else strategy.scope()
 
 
 def captures(graph: Any) -> list[Any]:

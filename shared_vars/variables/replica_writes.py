@@ -8,6 +8,7 @@ in every replica adds 1, and a write from a single replica is kept.
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import distribute
-from shared_vars.variables import virtual
+from shared_vars.variables import scopes, virtual
 
 # By strategy, a weak reference to each `ReplicaWrites`, in the order in which they were made.
 _BY_STRATEGY: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
@@ -98,7 +99,8 @@ class ReplicaWrites:
 def commit_all(strategy: Any) -> None:
     """Stores what the strategy's replicas have written. Call it when their run has ended."""
     if not distribute.is_exporting():
-        for ref in _BY_STRATEGY.get(strategy, ()):
+        alike = [refs for x, refs in _BY_STRATEGY.items() if scopes.are_alike(x, strategy)]
+        for ref in itertools.chain(*alike):
             if (writes := ref()) is not None:
                 writes.commit()
 

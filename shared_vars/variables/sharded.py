@@ -176,7 +176,7 @@ def require_replicas_own_graph(what: str) -> None:
     """In a replica, raises an error unless the replicas can stop here and wait for each other."""
     if not distribute.in_replicas_own_graph():
         raise RuntimeError(
-            f"With shard=True, {what} for all replicas at once, which cannot be done inside a "
-            "function, cond or loop that a replica has opened. Do it in the function that "
-            "`strategy.run` is given, or use `strategy.partition`."
+            f"{what} once for all replicas, since a variable is sharded or has one copy. That "
+            "cannot be done inside a function, cond or loop that a replica has opened. Do it in "
+            "the function that `strategy.run` is given, or use `strategy.partition`."
         )

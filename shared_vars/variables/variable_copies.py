@@ -8,16 +8,33 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import distribute
+from shared_vars.variables import scopes
 from shared_vars.variables.virtual import VirtualVariable
 
 
 def strategy_of(variable: Any) -> Any:
     """The strategy that mirrors a `tf.Variable`, or None."""
-    if isinstance(variable, VirtualVariable):
+    if isinstance(variable := unwrapped(variable), VirtualVariable):
         return variable.strategy
     storage = _storage(variable)
     mirrored = isinstance(storage, tf.distribute.DistributedValues)
     return storage.distribute_strategy if mirrored else None
+
+
+def is_from_outside(strategy: Any, variable: Any) -> bool:
+    """Whether it is a `tf.Variable` with one copy, where this strategy would have mirrored it."""
+    is_plain = isinstance(variable, tf.Variable) and strategy_of(variable) is None
+    return is_plain and distribute.collective_ops(strategy.extended) is not None
+
+
+def require_trainable(strategy: Any, variable: Any) -> None:
+    """Raises a ValueError if a `tf.Variable` has copies that `strategy` could not keep equal."""
+    owner = None if variable is None else strategy_of(variable)
+    if owner is not None and not scopes.are_alike(owner, strategy):
+        raise ValueError(
+            f"'{variable.name}' belongs to a strategy that is not ours or has other devices, so "
+            "make or load its model again in the scope of the strategy that is to train it."
+        )
 
 
 def read_copies(variable: Any) -> list[tuple[str, Any]]:
@@ -53,10 +70,14 @@ def read_on_each_device(extended: Any, value: Any) -> Any:
     return distribute.per_replica(parts) if len(parts) > 1 else parts[0]
 
 
+def unwrapped(variable: Any) -> Any:
+    """The variable inside one of tf_keras's mixed-precision wrappers, or else the argument."""
+    return (
+        vars(variable).get("_variable", variable) if isinstance(variable, tf.Variable) else variable
+    )
+
+
 def _storage(variable: Any) -> Any:
-    """Looks through a packed optimizer's views and tf_keras's mixed-precision wrappers."""
-    for wrapped in ("storage", "_variable"):
-        inner = vars(variable).get(wrapped)
-        if isinstance(inner, tf.Variable):
-            return _storage(inner)
-    return variable
+    """The real variable behind any wrappers and views."""
+    variable = unwrapped(variable)
+    return _storage(variable.storage) if isinstance(variable, VirtualVariable) else variable

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf.internals import context, resource_variable_ops, saveable_object
+from shared_vars.variables import scopes
 
 _VALUE_KEY = "VARIABLE_VALUE"
 
@@ -29,7 +30,7 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         self, storage: tf.Variable, shape: tuple[int, ...], name: str, strategy: Any = None
     ) -> None:
         self.storage = storage
-        self.strategy = strategy
+        self._strategy = strategy
         self._exported: tf.Variable | None = None
         self._shape = tf.TensorShape(shape)
         self._handle_name = name
@@ -45,6 +46,7 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         """What `strategy.extended.update` does for this variable."""
         raise NotImplementedError
 
+    strategy = property(lambda self: self._strategy and scopes.in_charge(self._strategy))
     name = property(lambda self: self._handle_name)
     shape = property(lambda self: self._shape)
     dtype = property(lambda self: self.storage.dtype)

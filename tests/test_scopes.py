@@ -1,0 +1,202 @@
+"""What was made outside the strategy's scope trains as it would on one device."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import shared_vars
+from tests.support import devices, mirrored
+
+ONE_DEVICE = tf.distribute.get_strategy()
+X = np.random.default_rng(0).normal(size=(8, 3)).astype("f")
+Y = X[:, :1]
+LEGACY = tf_keras.optimizers.legacy
+
+
+def make_model(framework):
+    framework.utils.set_random_seed(0)
+    layers = [framework.layers.Dense(4, name="hidden"), framework.layers.Dense(1, name="out")]
+    return framework.Sequential([framework.Input((3,)), *layers], name="model")
+
+
+def make_optimizer(optimizers):
+    return optimizers.Adam(0.05, epsilon=1e-3, clipnorm=0.5)
+
+
+def fit(model):
+    model.fit(X, Y, batch_size=4, shuffle=False, verbose=0)
+    return model
+
+
+def again(strategy):
+    return strategy if strategy is ONE_DEVICE else mirrored()
+
+
+def model_before(strategy, framework, optimizers, **options):
+    model = make_model(framework)
+    with strategy.scope():
+        model.compile(make_optimizer(optimizers), "mse", metrics=["mae"], **options)
+    return fit(model)
+
+
+def everything_before(strategy, framework, optimizers, **options):
+    model = make_model(framework)
+    model.compile(make_optimizer(optimizers), "mse", **options)
+    fit(model)
+    with strategy.scope():
+        model.compile(model.optimizer, "mse", **options)
+    return fit(model)
+
+
+def optimizer_before(strategy, framework, optimizers, **options):
+    optimizer, metric = make_optimizer(optimizers), framework.metrics.MeanAbsoluteError()
+    with strategy.scope():
+        model = make_model(framework)
+        model.compile(optimizer, "mse", metrics=[metric], **options)
+    return fit(model)
+
+
+def compile_after(strategy, framework, optimizers, **options):
+    with strategy.scope():
+        model = make_model(framework)
+    model.compile(make_optimizer(optimizers), "mse", **options)
+    return fit(model)
+
+
+def strategy_again(strategy, framework, optimizers, **options):
+    with strategy.scope():
+        model = make_model(framework)
+    with again(strategy).scope():
+        model.compile(make_optimizer(optimizers), "mse", **options)
+    fit(model)
+    with again(strategy).scope():
+        return fit(model)
+
+
+def lora_after(strategy, framework, optimizers, **options):
+    with strategy.scope():
+        model = make_model(framework)
+    model.layers[0].enable_lora(2)
+    with strategy.scope():
+        model.compile(make_optimizer(optimizers), "mse", **options)
+    return fit(model)
+
+
+def session_cleared(strategy, framework, optimizers, **options):
+    with strategy.scope():
+        for _ in range(2):
+            framework.backend.clear_session()
+        model = make_model(framework)
+        model.compile(make_optimizer(optimizers), "mse", **options)
+    assert not tf.distribute.has_strategy() and not hasattr(tf.Variable(0.0), "values")
+    return fit(model)
+
+
+PROGRAMS = [model_before, everything_before, optimizer_before, compile_after, strategy_again]
+CASES = [
+    *((x, keras, keras.optimizers) for x in (*PROGRAMS, lora_after, session_cleared)),
+    *((x, tf_keras, tf_keras.optimizers) for x in (model_before, strategy_again, session_cleared)),
+    *((x, tf_keras, LEGACY) for x in (model_before, optimizer_before)),
+]
+UNMIRRORED = {model_before: 4, everything_before: 4, lora_after: 2}
+
+
+def assert_same(actual, expected):
+    assert len(actual) == len(expected)
+    for a, e in zip(actual, expected):
+        np.testing.assert_allclose(a, e, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("program", "framework", "optimizers"), CASES, ids=lambda x: x.__name__.split(".")[-1]
+)
+def test_fit(program, framework, optimizers):
+    ours, alone = (program(x, framework, optimizers) for x in (mirrored(), ONE_DEVICE))
+    assert_same(ours.get_weights(), alone.get_weights())
+    assert int(ours.optimizer.iterations.numpy()) == int(alone.optimizer.iterations.numpy())
+    run = ours.distribute_strategy.tracing_report().runs[-1]
+    assert (run.step, run.replicas, run.partitioned) == ("train_step", 2, True)
+    assert sum(not hasattr(getattr(x, "_value", x), "values") for x in ours.weights) == (
+        UNMIRRORED.get(program, 0)
+    )
+    assert shared_vars.check_replicas(ours)
+    if framework is keras:
+        report = shared_vars.packing_report(ours)
+        assert len(report.unmirrored) == UNMIRRORED.get(program, 0)
+        assert ("not mirrored: " in str(report)) == (program in UNMIRRORED)
+        assert bool(report.owners) == (program not in UNMIRRORED)
+
+
+@pytest.mark.parametrize("program", [lora_after, strategy_again])
+def test_an_eager_fit(program):
+    ours, alone = (
+        program(x, keras, keras.optimizers, run_eagerly=True) for x in (mirrored(), ONE_DEVICE)
+    )
+    assert_same(ours.get_weights(), alone.get_weights())
+    assert shared_vars.check_replicas(ours)
+
+
+def loop(strategy, model, optimizer, through):
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x) ** 2)
+        weights = model.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
+
+    (batch,) = strategy.experimental_distribute_dataset(tf.data.Dataset.from_tensors(X))
+    if through == "partition" and strategy is not ONE_DEVICE:
+        call = strategy.partition(step)
+    else:
+        call = tf.function(lambda x: strategy.run(step, (x,)))
+    call(batch), call(batch)
+    return model.get_weights()
+
+
+@pytest.mark.parametrize("through", ["run", "partition"])
+@pytest.mark.parametrize("outside", ["model", "both, under a former strategy"])
+def test_a_loop(outside, through):
+    def trained(strategy):
+        former = ONE_DEVICE if outside == "model" else again(strategy)
+        with former.scope():
+            model = make_model(keras)
+        with (strategy if outside == "model" else former).scope():
+            optimizer = make_optimizer(keras.optimizers)
+        return loop(strategy, model, optimizer, through)
+
+    assert_same(trained(mirrored()), trained(ONE_DEVICE))
+
+
+def test_a_loop_with_an_optimizer_from_outside():
+    def trained(strategy, through):
+        with strategy.scope():
+            model = make_model(keras)
+        return loop(strategy, model, make_optimizer(keras.optimizers), through)
+
+    assert_same(trained(mirrored(), "partition"), trained(ONE_DEVICE, "run"))
+    with pytest.raises(RuntimeError, match=r"outside the scope.*make it in `strategy.scope\(\)`"):
+        trained(mirrored(), "run")
+
+
+@pytest.mark.parametrize("framework", [keras, tf_keras], ids=lambda x: x.__name__)
+@pytest.mark.parametrize(
+    "other", [functools.partial(mirrored, 3), lambda: tf.distribute.MirroredStrategy(devices())]
+)
+def test_a_variable_of_a_different_strategy_is_named(framework, other):
+    with other().scope():
+        layer = make_model(framework).layers[0]
+    with mirrored().scope():
+        model = framework.Model()
+        model.layer, model.built = layer, True
+        with pytest.raises(ValueError, match="make or load its model again") as info:
+            model.compile("sgd", "mse")
+    assert str(info.value).startswith("'") and "hidden/kernel:0' belongs" in str(info.value)
+
+
+def test_the_default_graph_is_reset_in_the_scope():
+    with mirrored().scope():
+        tf.compat.v1.reset_default_graph()
+    assert not tf.distribute.has_strategy() and not hasattr(tf.Variable(0.0), "values")
