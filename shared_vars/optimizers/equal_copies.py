@@ -22,7 +22,7 @@ def take_from_chief(
     strategy: Any, optimizer: Any, recipients: Sequence[Recipient], sums: Sequence[Any]
 ) -> None:
     """Call after the owners' updates, and before they send the new values to other devices."""
-    mesh = Mesh.of(strategy)
+    mesh = Mesh(strategy)
     if mesh.workers == 1 or mesh.device_type != "GPU":
         return
     places = []

@@ -66,8 +66,6 @@ class Cut:
     def sparse_shard(self, shard: int, values: Any, rows: Any) -> tf.IndexedSlices:
         return tf.IndexedSlices(values, rows, tf.constant(self.shard_shape(shard), rows.dtype))
 
-    part_shape, sparse_part = shard_shape, sparse_shard
-
     def join(self, shards: Sequence[Any]) -> tf.Tensor:
         return tf.concat(list(shards), self.axis)
 

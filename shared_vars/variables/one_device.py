@@ -48,7 +48,7 @@ class OneDevice:
 
     cross_replica_context = None
 
-    def __init__(self, strategy: Any, _: None = None) -> None:
+    def __init__(self, strategy: Any) -> None:
         self.real_strategy = strategy
         self.is_traced = False
         self.variables_made = 0

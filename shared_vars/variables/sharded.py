@@ -51,7 +51,6 @@ class SplitVariable(virtual.VirtualVariable):
     trainable = property(lambda self: self._trainable)
     constraint = property(lambda self: self._constraint)
     synchronization = property(lambda self: self._synchronization)
-    parts = property(lambda self: self.shards)
 
     @property
     def handle(self) -> Any:
@@ -123,8 +122,6 @@ class SplitVariable(virtual.VirtualVariable):
         for shard, value in zip(self.shards, values):
             with tf.device(shard.device):
                 virtual.assign_here(shard, value)
-
-    read_parts, write_parts = read_shards, write_shards
 
     def look_up(self, ids: tf.Tensor) -> tf.Tensor:
         """These rows, on the current device. Each crosses once, however often it is asked for."""

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -25,6 +26,13 @@ def is_from_outside(strategy: Any, variable: Any) -> bool:
     """Whether it is a `tf.Variable` with one copy, where this strategy would have mirrored it."""
     is_plain = isinstance(variable, tf.Variable) and strategy_of(variable) is None
     return is_plain and distribute.collective_ops(strategy.extended) is not None
+
+
+def weights_from_outside(strategy: Any, captured: Sequence[Any]) -> tuple[str, ...]:
+    """The names of the trainable variables with one copy whose handles a graph captures."""
+    found = (getattr(x, "_parent_trackable", lambda: None)() for x in captured)
+    plain = (x for x in found if x is not None and x.trainable and x._distribute_strategy is None)
+    return tuple(x.name for x in plain if is_from_outside(strategy, x))
 
 
 def require_trainable(strategy: Any, variable: Any) -> None:
