@@ -7,7 +7,7 @@ from shared_vars import partition
 
 
 def partitioned(strategy, fn, open_rows=False, **options):
-    step = partition.Partitioned(strategy, fn, **options)
+    step = partition.Partitioned(strategy, fn, lambda tensors: None, **options)
     step.leaves_rows_open = open_rows
     return step
 

@@ -14,6 +14,7 @@ from tests.partition import comparing
 from tests.partition.rule_cases import CASES, Input
 
 _GPU_ONLY = ["CudnnRNN", "CudnnRNNBackprop", "CudnnRNNBackpropV3", "CudnnRNNV3"]
+_GPU_ONLY += ["CTCLossV2", "MaxPoolGradGradWithArgmax"]
 _WIDTH = 96  # The numbers in a row of the batch, from which all inputs are cut.
 _TABLE = comparing.numbers(8, _WIDTH, seed=1)
 
@@ -187,5 +188,5 @@ def test_cudnn_kernels_are_given_shares(dropout):
     batch = comparing.shares(strategy, np.ones((8, 3, 2), np.float32), [2] * 4)
     graph = comparing.partitioned(strategy, step).concrete_function(batch).graph.as_graph_def()
     kernels = [x.op for f in graph.library.function for x in f.node_def if "Cudnn" in x.op]
-    assert set(kernels) == set(_GPU_ONLY)
+    assert set(kernels) == {x for x in _GPU_ONLY if "Cudnn" in x}
     assert bool(comparing.gathers(strategy)) == bool(dropout)

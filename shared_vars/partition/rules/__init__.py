@@ -5,6 +5,7 @@ from shared_vars.partition.rules import (
     containers,
     control,
     elementwise,
+    equations,
     indexing,
     integers,
     matmul,
@@ -12,6 +13,7 @@ from shared_vars.partition.rules import (
     random,
     reduce,
     shape,
+    sparse,
     state,
 )
 from shared_vars.partition.rules.signatures import RULES
@@ -22,6 +24,7 @@ __all__ = [
     "containers",
     "control",
     "elementwise",
+    "equations",
     "indexing",
     "integers",
     "matmul",
@@ -29,5 +32,6 @@ __all__ = [
     "random",
     "reduce",
     "shape",
+    "sparse",
     "state",
 ]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from shared_vars.partition.programs import sizes
@@ -12,6 +11,7 @@ from shared_vars.partition.programs.facts import Facts
 from shared_vars.partition.programs.layouts import PARTIAL, WHOLE
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.values import Value
+from shared_vars.partition.rules import equations
 from shared_vars.partition.rules.signatures import Signature, letters, rule
 
 _EACH = ((0,), (1,))
@@ -19,7 +19,6 @@ _FIRST = ((0,),)
 _SUMS = ("Add", "AddN", "AddV2", "Neg", "Sub")
 _LINEAR = {
     **dict.fromkeys(["DivNoNan", "MulNoNan", "RealDiv"], _FIRST),
-    **dict.fromkeys(["RsqrtGrad", "SqrtGrad"], ((1,),)),
     "Mul": _EACH,
     "SelectV2": ((1, 2),),
 }
@@ -37,6 +36,12 @@ _LINEAR = {
     Bucketize StaticRegexReplace StringLength StringLower StringStrip StringToHashBucketFast
     StringToHashBucketStrong StringToNumber StringUpper StaticRegexFullMatch StringJoin
     BesselI0e BesselI1e Div Igamma Igammac Ndtri TruncateDiv
+    ApproximateEqual BesselI0 BesselI1 BesselJ0 BesselJ1 BesselK0 BesselK0e BesselK1 BesselK1e
+    BesselY0 BesselY1 Betainc Dawsn Expint FresnelCos FresnelSin IgammaGradA Inv InvGrad Mod
+    NextAfter Polygamma PopulationCount RandomGammaGrad Spence TruncateMod Zeta
+    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient FakeQuantWithMinMaxVars
+    FakeQuantWithMinMaxVarsPerChannel DecodeBase64 EncodeBase64 RegexFullMatch RegexReplace
+    StringToHashBucket Substr UnicodeScript UnicodeTranscode
 """)
 def _elementwise(node: Node) -> Signature | list[Value] | None:
     if node.op.type == "AddN" and _is_repeated_on_every_device(node):
@@ -49,26 +54,8 @@ def _elementwise(node: Node) -> Signature | list[Value] | None:
     ranks = [node.rank(at) for at in range(len(node.inputs))]
     labels = letters(max(ranks))
     inputs = [labels[len(labels) - rank :] for rank in ranks]
-    dtype, kind = node.op.outputs[0].dtype, node.op.type
-    linear: Any = [range(len(inputs))] if kind in _SUMS else _LINEAR.get(kind, ())
-    if dtype in (tf.bool, tf.string) or (kind == "RealDiv" and not _can_divide_terms(node)):
-        linear = ()
+    linear: Any = [range(len(inputs))] if node.op.type in _SUMS else _LINEAR.get(node.op.type, ())
     return Signature(inputs, [labels], linear=linear, broadcasts=True)
-
-
-def _can_divide_terms(node: Node) -> bool:
-    """Whether the divisor is a count of elements, or a constant with no zero in it.
-
-    Terms that are divided by zero may add up to NaN where their sum would give infinity.
-    """
-    divisor = node.inputs[1]
-    if divisor.dtype.is_integer or node.inputs[0].layout is not PARTIAL:
-        return False
-    maker = divisor.origin
-    if maker is not None and maker.op.type == "Cast" and maker.inputs[0].facts.entries is not None:
-        return all(x not in (None, 0) for x in maker.inputs[0].facts.entries.flat)
-    constant = tf.get_static_value(node.op.inputs[1])
-    return constant is not None and bool(np.all(constant))
 
 
 def _is_repeated_on_every_device(node: Node) -> bool:
@@ -93,10 +80,8 @@ def _bias_add(node: Node) -> Signature:
 
 @rule("Cast")
 def _cast(node: Node) -> Signature:
-    """The terms of a sum can overflow a narrower dtype, or be rounded away, where it would not."""
-    labels, old, new = letters(node.rank(0)), node.attr("SrcT"), node.attr("DstT")
-    widens = old.is_floating and new.is_floating and new.size > old.size
-    return Signature([labels], [labels], linear=_FIRST if widens else ())
+    labels = letters(node.rank(0))
+    return Signature([labels], [labels], linear=_FIRST)
 
 
 @rule("OnesLike ZerosLike")
@@ -123,5 +108,17 @@ def _with_shape(node: Node) -> Signature:
 
 @rule("Bitcast")
 def _bitcast(node: Node) -> Signature | None:
-    labels = letters(node.rank(0))
-    return Signature([labels], [labels]) if node.attr("T").size == node.attr("type").size else None
+    old, new = node.attr("T").size, node.attr("type").size
+    return equations.read("* -> *" if old == new else "* -> *." if old > new else "*. -> *", node)
+
+
+@rule("QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4")
+def _quantize(node: Node) -> Signature | None:
+    """Unless its range is given, it takes that of the whole batch."""
+    is_plain = node.attr("range_given") and node.attr("axis") == -1
+    return equations.read("* -> *", node) if is_plain else None
+
+
+@rule("QuantizeAndDequantizeV4Grad")
+def _quantize_gradient(node: Node) -> Signature | None:
+    return equations.read("* * -> * _ _", node) if node.attr("axis") == -1 else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -101,6 +102,14 @@ def _slice(node: Node, x: Any, begin: Any, size: Any) -> Any:
     return x[tuple(slice(b, None if n < 0 else b + n) for b, n in zip(_exact(begin), _exact(size)))]
 
 
+def _split(node: Node, x: Any, lengths: Any, axis: Any) -> Any:
+    lengths, axis = _exact(lengths), _exact(axis).item()
+    lengths[lengths == -1] = x.shape[axis] - lengths.sum() - 1
+    if lengths.min() < 0 or lengths.sum() != x.shape[axis]:
+        raise Unknown
+    return tuple(np.split(x, np.cumsum(lengths)[:-1], axis))
+
+
 def _gather(node: Node, x: Any, indices: Any, axis: Any) -> Any:
     if node.attr("batch_dims") or (_exact(indices) < 0).any():
         raise Unknown
@@ -132,6 +141,12 @@ def _fill(node: Node, shape: Any, value: Any) -> Any:
     if _exact(shape).prod() > _MOST_ENTRIES:
         raise Unknown
     return np.full(tuple(_exact(shape)), value.item(), object)
+
+
+def _tile(node: Node, x: Any, times: Any) -> Any:
+    if x.size * math.prod(_exact(times).tolist()) > _MOST_ENTRIES:
+        raise Unknown
+    return np.tile(x, _exact(times))
 
 
 def _difference(node: Node, x: Any, y: Any) -> Any:
@@ -186,9 +201,11 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Transpose": lambda node, x, order: np.transpose(x, _exact(order)),
     "StridedSlice": _strided_slice,
     "Slice": _slice,
+    "SplitV": _split,
     "GatherV2": _gather,
     "DynamicStitch": _stitch,
     "Fill": _fill,
+    "Tile": _tile,
     "Range": _range,
     "ListDiff": _difference,
     "InvertPermutation": lambda node, x: np.argsort(_exact(x)).tolist(),
@@ -235,34 +252,40 @@ def _measure(node: Node) -> list[Value]:
 def _count(node: Node) -> list[Value]:
     """It runs whole. With its length known, what is computed from it can be split."""
     bounds = [x.facts.entries for x in node.inputs]
-    is_plain = all(x is not None for x in bounds) and (bounds[0], bounds[2]) == (0, 1)
-    return node.run_whole([Facts((bounds[1].item(),)) if is_plain else None])
+    start, limit, step = (None if x is None else x.item() for x in bounds)
+    length = sizes.divided(limit, step) if start == 0 else None
+    return node.run_whole([Facts((max(length, 0) if isinstance(length, int) else length,))])
 
 
 def _measurer(node: Node, value: Value, dtype: tf.DType) -> Callable[[Layout, Need], Any]:
     def measure(layout: Layout, need: Need) -> Any:
         if layout is not WHOLE:
             return None
-        shape = tf.cast(_whole_shape(node, value), dtype)
-        finish = {"Size": tf.reduce_prod, "Rank": lambda x: tf.size(x, dtype)}
-        return finish.get(node.op.type, tf.identity)(shape)
+        if node.op.type != "Size":
+            shape = _whole_shape(node, value, dtype)
+            return tf.size(shape, dtype) if node.op.type == "Rank" else shape
+        size = tf.reduce_prod(_whole_shape(node, value, tf.int64))
+        # The index is out of range if the size is, so that the step fails as one device's does.
+        with tf.name_scope(f"size_of_whole_batch_must_fit_{dtype.name}"):
+            return tf.cast(size, dtype)[None][tf.cast(size > dtype.max, tf.int32)]
 
     return measure
 
 
-def _whole_shape(node: Node, value: Value) -> Any:
+def _whole_shape(node: Node, value: Value, dtype: tf.DType) -> Any:
     share = node.program.share
     if value.dims is not None:
         per_row = [x if isinstance(x, int) else sizes.divided(x, sizes.ROWS) for x in value.dims]
         if all(isinstance(x, int) for x in per_row):
-            lengths = [x if x is dim else x * share.total for x, dim in zip(per_row, value.dims)]
-            return tf.stack(lengths) if lengths else tf.zeros([0], tf.int32)
-    # A replica's part is measured if there is one, or the whole would be computed just for this.
+            total = tf.cast(share.total, dtype)
+            lengths = [x if x is dim else x * total for x, dim in zip(per_row, value.dims)]
+            return tf.convert_to_tensor(lengths, dtype)
+    # A replica's share is measured if there is one, or the whole would be computed just for this.
     for layout, tensor in value.forms.items():
         if layout is PARTIAL or value.dtype == tf.variant:
-            return tf.shape(tensor)
+            return tf.shape(tensor, dtype)
         if isinstance(layout, (Split, Blocks)) and (
             layout == value.layout or (value.dims and share.divides(value.dims[layout.axis]))
         ):
-            return share.whole_shape(tf.shape(tensor), layout.axis)
-    return tf.shape(value.get(WHOLE, node.need))
+            return share.whole_shape(tf.shape(tensor, dtype), layout.axis)
+    return tf.shape(value.get(WHOLE, node.need), dtype)

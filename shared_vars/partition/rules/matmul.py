@@ -1,8 +1,9 @@
-"""Products of matrices, and other ops on the last two axes."""
+"""Products of matrices, and their diagonals."""
 
 from __future__ import annotations
 
 from shared_vars.partition.programs.nodes import Node
+from shared_vars.partition.rules import equations
 from shared_vars.partition.rules.signatures import Signature, letters, rule
 
 _EACH = [(0,), (1,)]
@@ -15,7 +16,7 @@ def _matmul(node: Node) -> Signature:
     return Signature([left, right], ["ac"], "b", _EACH)
 
 
-@rule("BatchMatMulV2 BatchMatMulV3")
+@rule("BatchMatMul BatchMatMulV2 BatchMatMulV3")
 def _batch_matmul(node: Node) -> Signature:
     batch = letters(max(node.rank(0), node.rank(1)) - 2, 3)
     left, right = (batch[len(batch) + 2 - node.rank(at) :] for at in (0, 1))
@@ -41,40 +42,14 @@ def _einsum(node: Node) -> Signature:
     return Signature(inputs, [output], summed, _EACH[: len(terms)], broadcasts=True)
 
 
-@rule("MatrixBandPart MatrixInverse Cholesky")
-def _same_matrices(node: Node) -> Signature:
-    labels = letters(node.rank(0) - 2) + "YZ"
-    return Signature([labels], [labels])
-
-
-@rule("MatrixDeterminant")
-def _determinant(node: Node) -> Signature:
-    batch = letters(node.rank(0) - 2)
-    return Signature([batch + ".."], [batch])
-
-
-@rule("MatrixSolve MatrixTriangularSolve")
-def _solve(node: Node) -> Signature | None:
-    if node.rank(0) != node.rank(1):
-        return None
-    batch = letters(node.rank(0) - 2, 1)
-    return Signature([batch + "..", batch + "Za"], [batch + "Za"], broadcasts=True)
-
-
-@rule("MatrixDiagV3")
-def _from_diagonal(node: Node) -> Signature | None:
-    batch = letters(node.rank(0) - 1)
-    return Signature([batch + "."], [batch + ".."]) if len(set(node.ints(1))) == 1 else None
-
-
-@rule("MatrixSetDiagV3")
-def _set_diagonal(node: Node) -> Signature | None:
-    batch = letters(node.rank(0) - 2)
-    is_one = len(set(node.ints(2))) == 1
-    return Signature([batch + "YZ", batch + "."], [batch + "YZ"]) if is_one else None
-
-
-@rule("MatrixDiagPartV3")
+@rule("""
+    MatrixDiag MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3 MatrixDiagV2 MatrixDiagV3
+    MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3
+""")
 def _diagonal(node: Node) -> Signature | None:
-    batch = letters(node.rank(0) - 2)
-    return Signature([batch + ".."], [batch + "."]) if len(set(node.ints(1))) == 1 else None
+    """A band of diagonals runs whole: TensorFlow infers wrong shapes for it if rows are open."""
+    kind = node.op.type
+    if kind[-2] == "V" and len(set(node.ints(1 + ("Set" in kind)))) > 1:
+        return None
+    equation = "*YZ *. -> *YZ" if "Set" in kind else "*.. -> *." if "Part" in kind else "*. -> *.."
+    return equations.read(equation, node)

@@ -6,8 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import Blocks, Layout, Split
+from shared_vars.partition.programs.layouts import WHOLE, Blocks, Layout, Split
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.share import rescaled
 from shared_vars.partition.programs.values import Need, Value
@@ -86,3 +87,43 @@ def _stateful(node: Node) -> list[Value] | None:
     shape, *bounds = map(node.whole, range(len(node.inputs)))
     (drawn,) = node.copy([share.own_shape(shape, axis), *bounds]).outputs
     return [node.result(0, Split(axis), drawn, Facts(tuple(dims)))]
+
+
+@rule("Multinomial")
+def _stateful_choice(node: Node) -> list[Value] | None:
+    logits, options = node.inputs[0], node.program.options
+    if logits.layout != Split(0) or node.attr("seed") or node.attr("seed2") or options.compiled:
+        return None
+    (drawn,) = node.copy([logits.get(Split(0), node.need), node.whole(1)]).outputs
+    return [node.result(0, Split(0), drawn, Facts((node.dims(0)[0], None)))]
+
+
+@rule("""
+    StatelessMultinomial StatelessRandomBinomial StatelessRandomGammaV2 StatelessRandomGammaV3
+    StatelessRandomPoisson
+""")
+def _with_parameters(node: Node) -> list[Value] | None:
+    """A draw depends on its own parameters, and on its position in a way that is the kernel's own.
+
+    So each replica draws for the whole batch, with its rows in their places, and keeps those.
+    """
+    share, is_choice = node.program.share, node.op.type == "StatelessMultinomial"
+    dims = (node.dims(0)[0], None) if is_choice else tuple(node.entries(0))
+    split = {at: x.layout.axis for at, x in enumerate(node.inputs) if isinstance(x.layout, Split)}
+    axis = max((own + len(dims) - node.rank(at) for at, own in split.items()), default=-1)
+    each = sizes.divided(dims[axis], share.batch_dim) if axis >= 0 else None
+    if not isinstance(each, int) or not all(
+        (own + len(dims) - node.rank(at), node.dims(at)[own]) == (axis, dims[axis])
+        for at, own in split.items()
+    ):
+        return None
+    first, count = share.start * each, share.held * each
+    places = tf.clip_by_value(tf.range(share.total * each) - first, 0, count - 1)
+    tensors = [
+        x.get(x.layout if at in split else WHOLE, node.need) for at, x in enumerate(node.inputs)
+    ]
+    for at, own in split.items():
+        tensors[at] = tf.gather(tensors[at], places, axis=own)
+    drawn = tf.gather(node.copy(tensors).outputs[0], first + tf.range(count), axis=axis)
+    node.program.on_rows.add(drawn.op)
+    return [node.result(0, Split(axis), drawn, Facts(dims))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -96,7 +97,9 @@ def _around_mean(node: Node, signature: Signature) -> list[Value] | None:
         return None
     (x, mean), axes = maker.inputs, node.axes(1, node.rank(0))
     of_x = mean.origin
-    if of_x is None or of_x.op.type != "Mean" or of_x.inputs[0] is not x or x.dtype.size > 4:
+    if of_x is None or of_x.op.type != "Mean" or of_x.inputs[0] is not x:
+        return None
+    if x.dtype not in (tf.float32, tf.bfloat16):  # float16's squares must overflow as they would.
         return None
     if not of_x.attr("keep_dims") or {*of_x.axes(1, node.rank(0))} != {*axes}:
         return None
@@ -131,13 +134,16 @@ def _moments(mean: Node, axes: list[int]) -> list[Any]:
 
 @rule("Max Min Any All Prod")
 def _extreme(node: Node) -> Signature | list[Value]:
-    """Each replica reduces its rows into its own line of a table, which is then reduced."""
-    signature, share = _reduction(node), node.program.share
-    label = _reduces_rows(node, signature)
-    if label is None:
+    signature, value = _reduction(node), node.inputs[0]
+    if _reduces_rows(node, signature) is None:
         return Signature(signature.inputs, signature.outputs, dims=signature.dims)
-    value, kind = node.inputs[0], node.op.type
     (own,) = node.copy([value.get(value.layout, node.need), node.whole(1)]).outputs
+    return combined(node, node.op.type, own, signature.dims or ())
+
+
+def combined(node: Node, kind: str, own: Any, dims: Sequence[sizes.Dim]) -> list[Value]:
+    """The "Max", or the like, of the replicas' results. Each fills its line of a summed table."""
+    share = node.program.share
     node.program.on_rows.add(own.op)
     if kind in ("Max", "Min") and own.dtype.is_floating:
         neutral: Any = float("-inf" if kind == "Max" else "inf")
@@ -147,21 +153,22 @@ def _extreme(node: Node) -> Signature | list[Value]:
             getattr(own.dtype, "min" if kind == "Max" else "max") if neutral is None else neutral
         )
     own = share.unless_borrowed(own, tf.constant(neutral, own.dtype))
-    line = tf.cast(own, tf.int32) if own.dtype.is_bool else own
-    around = [
-        [share.index, share.replicas - 1 - share.index],
-        *[[0, 0]] * len(signature.outputs[0]),
-    ]
-    facts = Facts((share.replicas, *(signature.dims or ())))
-    table = Value(node.program, line.dtype, facts, PARTIAL, tf.pad(line[None], around))
+    line = tf.reshape(tf.cast(own, tf.int32) if own.dtype.is_bool else own, [1, -1])
+    around = [[share.index, share.replicas - 1 - share.index], [0, 0]]
+    facts = Facts((share.replicas, sizes.product(dims)))
+    table = Value(node.program, line.dtype, facts, PARTIAL, tf.pad(line, around))
     lines = tf.cast(table.get(WHOLE, node.need), own.dtype)
-    return [node.result(0, WHOLE, _COMBINERS[kind](lines, 0), Facts(tuple(signature.dims or ())))]
+    result = tf.reshape(_COMBINERS[kind](lines, 0), tf.shape(own))
+    return [node.result(0, WHOLE, result, Facts(tuple(dims)))]
 
 
-@rule("L2Loss")
-def _half_sum_of_squares(node: Node) -> Signature:
-    labels = letters(node.rank(0))
-    return Signature([labels], [""], labels)
+@rule("EuclideanNorm ReduceJoin")
+def _norm_or_join(node: Node) -> Signature | list[Value]:
+    signature, dtype = _reduction(node), node.inputs[0].dtype
+    if _reduces_rows(node, signature) and dtype.is_floating:
+        keeps = node.attr("keep_dims")
+        return node.expand(lambda x, axes: [tf.sqrt(tf.reduce_sum(tf.square(x), axes, keeps))])
+    return Signature(signature.inputs, signature.outputs, dims=signature.dims)
 
 
 @rule("ArgMax ArgMin")

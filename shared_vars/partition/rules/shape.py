@@ -60,7 +60,7 @@ def _squeeze(node: Node) -> Signature | None:
     return Signature([labels], [replaced(labels, axes, "")], linear=_FIRST, emit=emit)
 
 
-@rule("Transpose")
+@rule("ConjugateTranspose Transpose")
 def _transpose(node: Node) -> Signature:
     labels = letters(node.rank(0))
     return Signature([labels], ["".join(labels[x] for x in node.axes(1, len(labels)))], "", _FIRST)
@@ -135,8 +135,10 @@ def _reverse_sequence(node: Node) -> Signature:
     return Signature([labels, labels[node.attr("batch_dim")]], [labels])
 
 
-@rule("Fill")
-def _fill(node: Node) -> Signature:
+@rule("Empty Fill")
+def _fill(node: Node) -> Signature | list[Value]:
+    if node.op.type == "Empty":  # Its state is only that it allocates. Zeros are as good as any.
+        return node.expand(lambda shape: [tf.zeros(shape, node.attr("dtype"))])
     labels = letters(len(node.entries(0)))
     return Signature([], [labels], shapes={0: labels})
 
@@ -160,17 +162,26 @@ def _tile(node: Node) -> Signature:
     return Signature([kept], [output], shapes={1: made}, dims=list(map(sizes.times, old, times)))
 
 
-@rule("Slice")
+@rule("Slice XlaDynamicSlice")
 def _slice(node: Node) -> Signature | list[Value]:
     old, begin, size = node.dims(0), node.entries(1), node.entries(2)
-    kept = [b == 0 and (n == -1 or sizes.equal(n, dim)) for dim, b, n in zip(old, begin, size)]
+    kept = [(b, n) == (0, -1) or sizes.equal(n, dim) for dim, b, n in zip(old, begin, size)]
     labels = "".join(x if keep else "." for x, keep in zip(letters(len(old)), kept))
     dims = [dim if keep else None if n == -1 else n for dim, n, keep in zip(old, size, kept)]
-    if kept.count(False) == 1:
+    if kept.count(False) == 1 and node.op.type == "Slice":
         axis = kept.index(False)
         if block := blocks.parted(node, 0, axis, [(begin[axis], size[axis])]):
             return block
     return Signature([labels], [labels], linear=_FIRST, shapes={2: labels}, dims=dims)
+
+
+@rule("XlaDynamicUpdateSlice")
+def _update_slice(node: Node) -> Signature:
+    """A start is clamped so that the update fits. Along an axis that it fills, the start is 0."""
+    dims = node.dims(0)
+    shorter = [at for at, pair in enumerate(zip(dims, node.dims(1))) if not sizes.equal(*pair)]
+    labels = replaced(letters(len(dims)), shorter, ".")
+    return Signature([labels, labels], [labels], dims=dims)
 
 
 @rule("StridedSlice")
@@ -200,6 +211,13 @@ def _strided_slice_gradient(node: Node) -> Signature:
     dims = node.entries(0)
     sliced, result = _sliced_labels(node, dims)
     return Signature(["", "", "", "", result], [sliced], shapes={0: sliced}, dims=dims)
+
+
+@rule("TensorStridedSliceUpdate")
+def _strided_slice_update(node: Node) -> Signature:
+    sliced, result = _sliced_labels(node, node.dims(0))
+    given = result[max(len(result) - node.rank(4), 0) :].rjust(node.rank(4), ".")
+    return Signature([sliced, "", "", "", given], [sliced], broadcasts=True, dims=node.dims(0))
 
 
 def _sliced_labels(node: Node, dims: Any) -> tuple[str, str]:

@@ -33,6 +33,7 @@ from shared_vars.partition.programs.layouts import (
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Need, Value
+from shared_vars.partition.rules import linearity
 
 NOTES = "!"
 R = TypeVar("R", bound=Callable[[Node], Any])
@@ -72,11 +73,13 @@ class Signature:
         outputs: The labels of each output.
         summed: The labels that the op adds up over.
         linear: Groups of inputs. The op is linear in all inputs of one group, taken together.
+            `linearity` decides whether that also holds in its dtype, and for its other inputs.
         shapes: For each input that is a shape, a label for each of its entries.
         broadcasts: Whether an input's axis may have length 1 instead.
         dims: The first output's lengths, where the labels do not give them.
         emit: Takes the replica's inputs and the label that is split, and returns its outputs.
             The default is the op itself.
+        positional: Whether `emit` counts from the replica's first row, which rules out blocks.
     """
 
     inputs: Sequence[str]
@@ -87,6 +90,7 @@ class Signature:
     broadcasts: bool = False
     dims: Sequence[Dim] | None = None
     emit: Callable[[list[Any], str], Sequence[Any]] | None = None
+    positional: bool = False
 
 
 def apply(node: Node, signature: Signature) -> list[Value]:
@@ -97,6 +101,8 @@ def apply(node: Node, signature: Signature) -> list[Value]:
         1,
     )
     if label is not None:
+        if label in signature.summed and (widened := linearity.with_wider_terms(node)):
+            return widened
         tensors = on_shares(node, signature, label, node.need, blocks)
         layouts = [_layout(labels, label, blocks) for labels in signature.outputs]
     elif (group := _linear_group(node, signature, facts)) is not None:
@@ -173,7 +179,7 @@ def _has_blocks(
     node: Node, signature: Signature, facts: list[Facts], label: str, count: int
 ) -> bool:
     """Whether each axis with this label is certain to be so many blocks of rows, or to stretch."""
-    if NOTES in (*signature.inputs, *signature.outputs):
+    if signature.positional or NOTES in (*signature.inputs, *signature.outputs):
         return False
     tensors = [
         *zip(signature.inputs, (x.facts for x in node.inputs)),
@@ -226,7 +232,8 @@ def _linear_group(node: Node, signature: Signature, facts: list[Facts]) -> Colle
         return None
     # A sum is not put off if it would grow, or miss an exchange that the op waits for anyway.
     size = sum(sizes.guess(sizes.product(x.dims or ())) for x in facts)
-    if size > sum(inputs[at].likely_size() for at in group):
+    saving = sum(inputs[at].likely_size() for at in group) - size
+    if saving < 0 or not linearity.holds(node, group, saving):
         return None
     ready = max(program.round_of(inputs[at].forms[PARTIAL]) for at in partial)
     others = [x.forms[WHOLE] for x in inputs if WHOLE in x.forms]
