@@ -10,6 +10,8 @@ from tensorflow.python.eager.context import context as runtime
 
 __all__ = ["CollectiveAllReduceExtended", "runtime"]
 
+_UNUSED_GROUP = 16
+
 
 def spec_of(resolver: Any) -> Any:
     """A resolver's cluster as a `ClusterSpec`, in whichever form the resolver gives it."""
@@ -32,5 +34,8 @@ def runtime_started() -> bool:
 
 
 def new_group(extended: Any) -> int:
-    """A group key that the strategy's own collectives never use. All workers get the same."""
-    return extended._collective_keys.get_group_key([__name__])
+    """A group key that the strategy's own collectives never use. All workers get the same.
+
+    The strategy's next free key would not do: a worker with one CPU has used fewer than others.
+    """
+    return min(extended._collective_keys._known_groups.values()) + _UNUSED_GROUP

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -23,6 +23,17 @@ _BACKUP_FILES = (
     "_prev_weights_path",
     "_prev_training_metadata_path",
 )
+_SAVING_BY_STEPS = ("_batches_seen_since_last_saving", "_last_batch_seen")
+# By the name of their class, what Keras's callbacks count while `fit` runs.
+CALLBACK_COUNTS = {
+    "BackupAndRestore": _SAVING_BY_STEPS,
+    "CSVLogger": ("keys",),
+    "EarlyStopping": ("best", "best_epoch", "stopped_epoch", "wait"),
+    "ModelCheckpoint": ("best", *_SAVING_BY_STEPS),
+    "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
+    "TensorBoard": ("_global_train_batch", "_global_test_batch"),
+}
 
 
 class Loop(NamedTuple):
@@ -101,46 +112,84 @@ def has_backup(backup: Any) -> bool:
     return tf.io.gfile.exists(os.fspath(backup._weights_path))
 
 
-def back_up(backup: Any, epoch: int) -> None:
-    """Has a `BackupAndRestore` save now, for a restart in `epoch`."""
+def spare_copies(backup: Any) -> dict[str, str]:
+    """By a file's name, where a backup with `double_checkpoint` keeps the one before."""
+    paths = [os.fspath(getattr(backup, name)) for name in _BACKUP_FILES]
+    names = map(os.path.basename, paths[:2])
+    return dict(zip(names, paths[2:])) if backup.double_checkpoint else {}
+
+
+def back_up(backup: Any, epoch: int, folder: str) -> None:
+    """Has a `BackupAndRestore` save its files in `folder` now, for a restart in `epoch`."""
     backup._current_epoch = epoch
-    backup._save_model()
+    with replaced(backup, backup_paths(backup, folder)):
+        type(backup)._save_model(backup)
 
 
-def fast_forward(epochs: Any, whole_epochs: int, steps: int) -> None:
-    """Makes the next epoch go on where the data would be after so many epochs and further steps."""
+def deferring(backup: Any, notify: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """In this block, a `BackupAndRestore` calls `notify` whenever it would save."""
+    require(backup, "_save_model")
+    return replaced(backup, {"_save_model": notify})
 
-    def read(step: tuple[Any, ...]) -> None:
-        for _ in range(epochs.steps_per_execution):
-            next(step[-1])
+
+@contextlib.contextmanager
+def replaced(callback: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    """Gives a callback other attributes for a while."""
+    own = vars(callback)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+def may_overwrite(path: Any) -> bool:
+    """Asks the user, as Keras does for `overwrite=False`."""
+    from keras.src.utils import io_utils
+
+    return io_utils.ask_to_proceed_with_overwrite(path)
+
+
+def fast_forward(epochs: Any, ends: Sequence[int | None], steps: int) -> None:
+    """Makes the next epoch go on where the data would be after some epochs and further steps.
+
+    Keras opens a new iterator, and so draws a new order, at moments that depend on where the data
+    has run out. So its own loop is run, with the same ends.
+
+    Args:
+        epochs: The iterator of `fit`.
+        ends: How many steps each earlier epoch had, or None if that is not known.
+        steps: How many steps of the next epoch are done.
+    """
+
+    def read(step: tuple[Any, ...]) -> int:
+        return sum(1 for _ in zip(range(epochs.steps_per_execution), step[-1]))
 
     def once(_: Any, enumerate_steps: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         del vars(epochs)["_enumerate_iterator"]
-        for _ in range(whole_epochs):
-            # An epoch of known length that has an iterator to itself need only be started.
-            in_full = epochs.steps_per_epoch or epochs.num_batches is None
+        for end in ends:
             with epochs.catch_stop_iteration():
                 for step in enumerate_steps():
-                    if in_full or step[0] == 0:
-                        read(step)
+                    # An epoch that has an iterator to itself need only be started.
+                    reads = step[0] == 0 or end is None or epochs.steps_per_epoch
+                    if not (read(step) if reads else step[0] < end):
+                        raise StopIteration
         for step in enumerate_steps():
             if step[0] >= steps:
                 yield step
-                continue
-            for _ in zip(range(epochs.steps_per_execution), step[-1]):
-                pass
+            else:
+                read(step)
 
     wrap_method(epochs, "_enumerate_iterator", once)
 
 
-@contextlib.contextmanager
-def calling_in_turn(callback_list: Any) -> Iterator[None]:
+def calling_in_turn(callback_list: Any) -> contextlib.AbstractContextManager[None]:
     """Keeps a `CallbackList` from ending a training step's callbacks on another thread."""
-    before, callback_list._async_train = callback_list._async_train, False
-    try:
-        yield
-    finally:
-        callback_list._async_train = before
+    require(callback_list, "_async_train")
+    return replaced(callback_list, {"_async_train": False})
 
 
 def set_value(variable: Any, value: Any) -> None:

@@ -228,6 +228,16 @@ class Peers:
             raise tf.errors.UnavailableError(None, None, text) from error
 
 
+class OnlyWorker(Peers):
+    """For a process that has no peers, so that the same code serves it."""
+
+    def __init__(self) -> None:
+        self.roster, self.seeds = Roster((("worker", 0),), ("",), 0), random.Random()
+
+    def exchange(self, topic: str, value: Any, doing: str, *, patient: bool = False) -> list[Any]:
+        return [value]
+
+
 def _batches(sizes: dict[int, int]) -> Iterator[list[int]]:
     batch, total = [], 0
     for at, size in sizes.items():

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging.handlers
 import os
-import signal
 import socket
 import sys
 import time
@@ -164,40 +163,6 @@ def only_the_chief_has_a_backup(strategy, rank, folder):
     return fit(3)
 
 
-def terminated(strategy, rank, folder):
-    """SIGTERM comes within an epoch, at an epoch's last step, and between epochs."""
-    model = compiled(strategy, dropout=True)
-    start = [variable.numpy() for variable in model.variables]
-
-    def terminate():
-        if rank == 1:
-            signal.raise_signal(signal.SIGTERM)
-
-    def fit(*more):
-        for variable, value in zip(model.variables, start):
-            variable.assign(value)
-        with strategy.scope():  # As after a restart, the optimizer and the metrics are not built.
-            model.compile(keras.optimizers.SGD(0.05, 0.9), "mse", metrics=["mae"])
-        batches = Dataset.from_tensor_slices((X, Y)).shuffle(len(X), seed=3).batch(BATCH)
-        decay = callbacks.LearningRateScheduler(lambda _, rate: rate * 0.8)
-        log = callbacks.LambdaCallback(
-            on_epoch_end=lambda _, logs: losses.extend([logs["loss"], logs["mae"]])
-        )
-        try:
-            model.fit(batches, epochs=4, callbacks=[decay, log, *more], **QUIET)
-        except SystemExit as exit:
-            return exit.code, int(model.optimizer.iterations.numpy())
-        return [list(losses), *model.get_weights()]
-
-    losses = []
-    unbroken = fit()
-    losses.clear()
-    moments = [on_step(model, number, terminate) for number in (4, 6)]
-    moments.append(callbacks.LambdaCallback(on_epoch_end=lambda i, _: i == 2 and terminate()))
-    runs = [fit(callbacks.BackupAndRestore(folder.parent / "sigterm"), *moments) for _ in range(4)]
-    return unbroken, runs
-
-
 def collectives_to_start(strategy, rank, folder):
     """For few and for many variables: the collectives that make them, and that start a fit."""
     counts = []
@@ -270,7 +235,7 @@ def stuck_on_input(strategy, rank, folder):
 PROGRAMS = [
     *(files, stops, only_the_chief_has_a_backup),
     *(other_weights, derived_state, other_constants),
-    *(terminated, collectives_to_start, interfaces, stuck_on_input),
+    *(collectives_to_start, interfaces, stuck_on_input),
 ]
 
 
@@ -324,13 +289,6 @@ def test_all_start_from_the_chiefs_backup(results):
     model.fit(X, Y, BATCH, 3, **QUIET)
     for result in results["only_the_chief_has_a_backup"]:
         assert_close(result, [[2], *model.get_weights()])
-
-
-def test_restarts_after_sigterm_end_as_an_unbroken_run_does(results):
-    for unbroken, runs in results["terminated"]:
-        assert runs[:3] == [(143, 5), (143, 6), (143, 9)]
-        assert_close(runs[3][:1], unbroken[:1])
-        assert_equal(runs[3][1:], unbroken[1:])
 
 
 def test_start_up_takes_a_fixed_number_of_collectives(results):

@@ -49,10 +49,10 @@ class Stopping(keras.callbacks.Callback):
     Args:
         peers: The workers.
         bulletin: What they send with each step.
-        back_up: Saves what a restart needs.
+        back_up: Is told what the workers have agreed on, after each step and epoch.
     """
 
-    def __init__(self, peers: Peers, bulletin: Bulletin, back_up: Callable[[], None]) -> None:
+    def __init__(self, peers: Peers, bulletin: Bulletin, back_up: Callable[[Flags], None]) -> None:
         super().__init__()
         self._peers, self._back_up = peers, back_up
         self._stop = self._terminate = False
@@ -81,8 +81,8 @@ class Stopping(keras.callbacks.Callback):
         return Flags(self._stop, self._terminate)
 
     def _obey(self, agreed: Flags) -> None:
+        self._back_up(agreed)
         if agreed.terminate:
-            self._back_up()
             self._peers.exchange("backed up", None, "backing up after SIGTERM", patient=True)
             raise SystemExit(sigterm.EXIT_CODE)
         # A timer or a signal's handler may have asked for a stop during the exchange.

@@ -1,8 +1,8 @@
 """Lets one worker write each file, whether the workers share a folder or have a disk each.
 
 Each worker leaves a marker beside the file. Of those that see each other's markers, the first
-writes. The others still run the callback, because saving a metric is a sum over all workers, but
-they write to a scratch folder.
+writes. The others still run the callback, because it keeps counts and may read a variable that is a
+sum over all workers, but they write to a scratch folder.
 """
 
 from __future__ import annotations
@@ -36,9 +36,7 @@ def one_for_each_folder(peers: Peers, callbacks: Sequence[Any]) -> Iterator[Any]
         for callback in diverted:
             scratch = tempfile.mkdtemp(prefix="shared_vars_")
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-            for name, path in _paths_in(scratch, callback).items():
-                stack.callback(setattr, callback, name, getattr(callback, name))
-                setattr(callback, name, path)
+            stack.enter_context(keras_fit.replaced(callback, _paths_in(scratch, callback)))
             if isinstance(callback, keras.callbacks.ModelCheckpoint):
                 checkpoints.append(scratch)
         yield _Emptying(checkpoints)
@@ -57,7 +55,7 @@ def _written_by_others(peers: Peers, callbacks: Sequence[Any]) -> list[Any]:
             tf.io.gfile.makedirs(os.path.dirname(marker))
             tf.io.write_file(marker, "")
             stack.callback(tf.io.gfile.remove, marker)
-        earlier = peers.exchange("markers", token, _DOING)[: peers.roster.rank]
+        earlier = peers.exchange("markers", token, _DOING, patient=True)[: peers.roster.rank]
         found = [c for c in callbacks if any(tf.io.gfile.exists(_marker(c, t)) for t in earlier)]
         peers.exchange("markers seen", None, _DOING)
     # A folder must not be listed, or deleted with a backup, while it has markers.

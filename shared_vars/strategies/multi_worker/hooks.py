@@ -1,4 +1,4 @@
-"""What our multi-worker strategy overrides in TensorFlow's: its server and its variables."""
+"""What our multi-worker strategy overrides in TensorFlow's: its server, variables and scope."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import cluster, runtime
+from shared_vars._tf import cluster, keras_owners, runtime, variable_makers
 from shared_vars._tf.classes import mix_in, require
 from shared_vars.collectives import through_collective
 from shared_vars.workers import arrival, coordination, sigterm
@@ -93,9 +93,6 @@ class _AgreeingExtended:
                     variable.assign(whole)
         return variable
 
-    def _scope(self, strategy: Any) -> Any:
-        return _SettlingScope(super()._scope(strategy), self._agreement)  # type: ignore[misc]
-
     def _call_for_each_replica(self, fn: Any, args: Any, kwargs: Any) -> Any:
         self._agreement.settle()
         return super()._call_for_each_replica(fn, args, kwargs)  # type: ignore[misc]
@@ -137,16 +134,35 @@ def initial_value(
     return initializer
 
 
-class _SettlingScope:
-    """A strategy's scope, at whose end the workers settle the variables that they have made."""
+class WithOwnScope:
+    """For the StrategyExtended of a strategy with or without peers."""
 
-    def __init__(self, scope: Any, agreement: Agreement) -> None:
+    def _scope(self, strategy: Any) -> Any:
+        agreement = self._agreement if isinstance(self, _AgreeingExtended) else None
+        return _ClusterScope(super()._scope(strategy), agreement)  # type: ignore[misc]
+
+
+class _ClusterScope:
+    """Keras 3 models made in it save whole files. At its end, new variables are settled."""
+
+    def __init__(self, scope: Any, agreement: Agreement | None) -> None:
         self._scope, self._agreement = scope, agreement
 
     def __enter__(self) -> Any:
-        return self._scope.__enter__()
+        outer = variable_makers.active_creators()
+        strategy = self._scope.__enter__()
+        for creator in variable_makers.active_creators():
+            if creator not in outer:
+                keras_owners.on_new_layer(creator, _adopt_layer)
+        return strategy
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._scope.__exit__(kind, error, traceback)
-        if kind is None and not tf.distribute.has_strategy():
+        if self._agreement and kind is None and not tf.distribute.has_strategy():
             self._agreement.settle()
+
+
+def _adopt_layer(layer: Any) -> None:
+    from shared_vars.keras_steps.cluster_fit import saving  # The program has imported Keras by now.
+
+    saving.adopt(layer)

@@ -1,0 +1,55 @@
+"""Makes the files that a Keras 3 model writes appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import os
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shared_vars._tf import keras_fit
+from shared_vars._tf.classes import wrap_method
+from shared_vars.workers import files
+from shared_vars.workers.peers import peers_of
+
+_HUB = "hf://"  # Keras uploads to it in one commit.
+
+
+def adopt(layer: Any) -> None:
+    """A model's method that takes something other than a `filepath` first is left as it is."""
+    if isinstance(layer, keras.Model):
+        for name, wrapper in {"save": _save, "save_weights": _save, "export": _export}.items():
+            if list(inspect.signature(getattr(type(layer), name)).parameters)[1:2] == ["filepath"]:
+                wrap_method(layer, name, wrapper)
+
+
+def _save(model: Any, stock: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    arguments = inspect.signature(stock).bind(filepath, *args, **kwargs).arguments
+    overwrites = {**kwargs, **arguments}.get("overwrite", True)
+    with _staged(model, filepath) as partial:
+        asks = not overwrites and partial is not filepath and tf.io.gfile.exists(filepath)
+        if asks and not keras_fit.may_overwrite(filepath):
+            return None
+        return stock(partial, *args, **kwargs)
+
+
+def _export(model: Any, stock: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keras prints where it has saved the model, which must be the path that the user gave."""
+    with _staged(model, filepath) as partial:
+        printed = io.StringIO()
+        try:
+            with contextlib.redirect_stdout(printed):
+                return stock(partial, *args, **kwargs)
+        finally:
+            print(printed.getvalue().replace(str(partial), str(filepath)), end="")
+
+
+def _staged(model: Any, path: Any) -> contextlib.AbstractContextManager[Any]:
+    if not isinstance(path, (str, os.PathLike)) or os.fspath(path).startswith(_HUB):
+        return contextlib.nullcontext(path)
+    peers = peers_of(model.distribute_strategy)
+    return files.staged(path, 0 if peers is None else peers.roster.rank)
