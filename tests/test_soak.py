@@ -166,3 +166,40 @@ def test_failures_and_interrupts_in_any_replica(replica):
                 assert per_replica(strategy, strategy.run(healthy, (one,))) == [16.0] * 4
 
     assert growth("150 failures", fail_and_recover, 3, 50) < 0.4
+
+
+@pytest.fixture
+def in_float64():
+    """In float32, merely reversing the rows moves ResNet50's loss by 3% after one step."""
+    floatx, policy = keras.config.floatx(), keras.config.dtype_policy()
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    yield
+    keras.config.set_floatx(floatx)
+    keras.config.set_dtype_policy(policy)
+
+
+@pytest.mark.parametrize("name", ["ResNet50", "MobileNetV2", "EfficientNetB0", "ConvNeXtTiny"])
+def test_applications_get_one_devices_gradients_with_no_gather(name, in_float64):
+    draws = np.random.default_rng(0)
+    x, y = draws.normal(120, 50, (13, 32, 32, 3)), draws.integers(3, size=13)
+
+    def step(strategy):
+        """At a learning rate of 1, a weight moves by its gradient."""
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            options = {"weights": None, "input_shape": x.shape[1:], "classes": 3}
+            model = getattr(keras.applications, name)(**options)
+            model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
+        before = model.get_weights()
+        model.train_on_batch(x, y)
+        return [(w.path, old - w.numpy()) for w, old in zip(model.weights, before)]
+
+    strategy = mirrored(4)
+    found, expected = step(strategy), step(tf.distribute.get_strategy())
+    first_kernel = next(moved for path, moved in expected if path.endswith("kernel"))
+    assert np.abs(first_kernel).max() > 1e-4
+    for (path, ours), (_, theirs) in zip(found, expected):
+        assert np.abs(ours - theirs).max() <= 1e-6 * np.abs(theirs).max() + 1e-9, path
+    exchanges = [x for run in strategy.tracing_report().runs for x in run.exchanges]
+    assert {x.kind for x in exchanges if x.op != "result"} == {"sum"}
