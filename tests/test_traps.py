@@ -1,4 +1,4 @@
-"""Each trap in docs/traps.md springs, and each remedy works.
+"""Each trap in docs/loops.md springs, and each remedy works.
 
 A failure here may mean that TensorFlow or Keras has mended a trap. Then take it off the page.
 """

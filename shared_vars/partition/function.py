@@ -152,7 +152,8 @@ class Partitioned:
         return Arguments(self._signature.bind(args, kwargs), {})
 
     def _observe(self, arguments: Arguments) -> Batch:
-        return observing.observe(self._mesh, arguments.tensors, self._all_have_rows)
+        all_have_rows = self._all_have_rows and tf.executing_eagerly()
+        return observing.observe(self._mesh, arguments.tensors, all_have_rows)
 
     def _choose(
         self,

@@ -40,7 +40,7 @@ def observe(mesh: Any, arguments: Sequence[Any], all_have_rows: bool = False) ->
         mesh: The replicas.
         arguments: The call's tensors, whole or for each replica.
         all_have_rows: Whether a tensor that is as long as the first is known to have rows, even
-            if it happens to be the same on all workers.
+            if it happens to be the same on all workers. In a trace, so is one of unknown length.
     """
     return from_table(mesh, arguments, table_of(mesh, arguments), all_have_rows)
 
@@ -172,8 +172,11 @@ def _of_wholes(
     for at in with_axes:
         is_as_long = tf.reduce_all(shapes[at][:, 0] == rows)
         if not checks.is_known:
-            length = specs[first].shape[0]
-            is_as_long = at == first or (length is not None and specs[at].shape[0] == length)
+            lengths = {specs[first].shape[0], specs[at].shape[0]}
+            is_assumed = all_have_rows and None in lengths
+            if is_assumed:
+                checks.require(is_as_long, "The batch's tensors must have equally many rows.")
+            is_as_long = at == first or is_assumed or (len(lengths) == 1 and None not in lengths)
         if is_as_long:
             roles[at] = Role.DEALT
     for at, role in enumerate(roles if workers > 1 else ()):
