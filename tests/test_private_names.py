@@ -337,7 +337,7 @@ def test_the_keras_variable_that_is_making_its_value():
     seen = []
 
     def creator(next_creator, **arguments):
-        seen.append(keras_weights.being_made())
+        seen.append(keras_weights.being_made()[0])
         return next_creator(**arguments)
 
     with tf.variable_creator_scope(creator):

@@ -22,6 +22,8 @@ from tensorflow.python.eager.polymorphic_function import transform
 from tensorflow.python.ops import control_flow_v2_func_graphs
 from tensorflow.python.saved_model import save_context
 
+_replica_thread = threading.local()
+
 
 def owner(handle: Any) -> Any:
     """The strategy in whose scope a variable was made, if any, given the variable's handle."""
@@ -40,10 +42,7 @@ def replica_index() -> int:
 
 
 def index_of_own_parts() -> int:
-    """The running replica's index, for picking its launcher or its copy of a variable.
-
-    It is allowed in a shared trace too, where each caller's own then take the place of those.
-    """
+    """The running replica's index, for picking its launcher or its copy of a variable."""
     return distribute_lib.get_replica_context()._local_replica_id
 
 
@@ -93,13 +92,13 @@ def is_branch(graph: Any) -> bool:
 
 def is_exporting() -> bool:
     """Whether `tf.saved_model.save` is tracing a function, in this thread or in its starter."""
-    inherited = getattr(threading.current_thread(), "shared_vars_exports", False)
+    inherited = getattr(_replica_thread, "is_exporting", False)
     return not tf.executing_eagerly() and (inherited or save_context.in_save_context())
 
 
 def inherit_export(exporting: bool) -> None:
     """Tells a replica's thread what `is_exporting` said in the thread that started it."""
-    vars(threading.current_thread())["shared_vars_exports"] = exporting
+    _replica_thread.is_exporting = exporting
 
 
 def select(index: int, structure: Any) -> Any:

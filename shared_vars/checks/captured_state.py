@@ -16,7 +16,8 @@ class State:
 
     Args:
         concrete: The function.
-        named: Keras variables. They lend their paths, and stand for the storage behind them.
+        named: Keras variables, which are listed by their paths. If one is a view of packed
+            storage, it is listed in place of that storage.
     """
 
     def __init__(self, concrete: Any, named: Sequence[Any]) -> None:

@@ -16,24 +16,25 @@ from shared_vars._tf import keras_owners, keras_trainer
 from shared_vars._tf.classes import unwrap_method, wrap_method
 from shared_vars.variables import one_device
 
-_PARTS = ("_compile_loss", "_compile_metrics")
-_USERS_OF_PARTS = ("train_step", "test_step", "compute_loss", "compute_metrics")
-_BUILT_FOR = "shared_vars_built_for"
+_COMPILED = ("_compile_loss", "_compile_metrics")
+_USERS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 # For each loss, metrics or optimizer that has yet to build, its model.
 _models: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# For each loss or metrics that a step has built, symbolic labels and predictions like its first.
+_built_for: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def leave_to_first_step(model: Any) -> None:
     """Prepares what is not built yet for being built in a step."""
     import keras
 
-    wrappers: dict[Any, Any] = dict.fromkeys(_parts(model).values(), _build_and_record)
+    wrappers: dict[Any, Any] = dict.fromkeys(_compiled(model).values(), _build_and_record)
     if model.optimizer is not None and type(model).call is not keras.Model.call:
         wrappers[model.optimizer] = _build_for_all_weights
-    for part, wrapper in wrappers.items():
-        if not part.built:
-            _models[part] = weakref.ref(model)
-            wrap_method(part, "build", wrapper)
+    for compiled, wrapper in wrappers.items():
+        if not compiled.built:
+            _models[compiled] = weakref.ref(model)
+            wrap_method(compiled, "build", wrapper)
 
 
 def build_optimizer_ahead(model: Any, is_for_replicas: bool) -> None:
@@ -51,33 +52,33 @@ def build_optimizer_ahead(model: Any, is_for_replicas: bool) -> None:
 
 
 def built_for(model: Any) -> dict[str, Any]:
-    """By part, the shapes and dtypes of the labels and predictions that built it, as JSON data."""
+    """The types of the labels and predictions that built the loss and the metrics, as JSON."""
     import keras
 
-    parts = ((name, vars(part).get(_BUILT_FOR)) for name, part in _parts(model).items())
-    return {name: keras.saving.serialize_keras_object(x) for name, x in parts if x is not None}
+    records = ((name, _built_for.get(compiled)) for name, compiled in _compiled(model).items())
+    return {name: keras.saving.serialize_keras_object(x) for name, x in records if x is not None}
 
 
 def build(model: Any, recorded: dict[str, Any]) -> None:
-    """Makes the parts' variables without a step. `recorded` is a result of `built_for`."""
+    """Makes their variables without a step. `recorded` is a result of `built_for`."""
     import keras
 
-    for name, part in _parts(model).items():
-        if name in recorded and not part.built:
+    for name, compiled in _compiled(model).items():
+        if name in recorded and not compiled.built:
             # Some metrics make their variables only when they are first updated.
-            call = part.update_state if isinstance(part, keras.Metric) else part.build
+            call = compiled.update_state if isinstance(compiled, keras.Metric) else compiled.build
             with model.distribute_strategy.scope():
                 arguments = keras.saving.deserialize_keras_object(recorded[name])
                 keras_trainer.trace_only(call, *arguments)
 
 
-def _parts(model: Any) -> dict[str, Any]:
-    return {name: getattr(model, name) for name in _PARTS if getattr(model, name) is not None}
+def _compiled(model: Any) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in _COMPILED if getattr(model, name) is not None}
 
 
-def _model_of(part: Any) -> Any:
-    """None if the model is gone, or the part is a copy."""
-    return _models.get(part, lambda: None)()
+def _model_of(compiled: Any) -> Any:
+    """None if the model is gone, or `compiled` is a copy."""
+    return _models.get(compiled, lambda: None)()
 
 
 def _unseen(model: Any) -> contextlib.AbstractContextManager[None]:
@@ -85,21 +86,21 @@ def _unseen(model: Any) -> contextlib.AbstractContextManager[None]:
     return one_device.OneDevice(model.distribute_strategy).scope()
 
 
-def _build_and_record(part: Any, stock: Any, y_true: Any, y_pred: Any) -> None:
+def _build_and_record(compiled: Any, stock: Any, y_true: Any, y_pred: Any) -> None:
     import keras
 
     def symbolic(value: Any) -> Any:
         is_tensor = tf.is_tensor(value) or isinstance(value, keras.KerasTensor)
         return keras.KerasTensor(value.shape, value.dtype) if is_tensor else value
 
-    model = _model_of(part)
+    model = _model_of(compiled)
     is_keras_own = model is not None and all(
-        keras_owners.is_built_in(getattr(model, name)) for name in _USERS_OF_PARTS
+        keras_owners.is_built_in(getattr(model, name)) for name in _USERS
     )
     with _unseen(model) if is_keras_own else contextlib.nullcontext():
         stock(y_true, y_pred)
-    vars(part)[_BUILT_FOR] = keras.tree.map_structure(symbolic, [y_true, y_pred])
-    unwrap_method(part, "build", _build_and_record)
+    _built_for[compiled] = keras.tree.map_structure(symbolic, [y_true, y_pred])
+    unwrap_method(compiled, "build", _build_and_record)
 
 
 def _build_for_all_weights(optimizer: Any, stock: Any, /, *args: Any, **kwargs: Any) -> None:

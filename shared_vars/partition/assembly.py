@@ -37,10 +37,6 @@ class Built:
     schedule: Schedule
     messages: Any
 
-    @property
-    def notes(self) -> Any:
-        return self.messages
-
     def summary(self) -> list[list[Any]]:
         """What must be the same on all workers."""
         groups = self.schedule.exchanges()

@@ -12,12 +12,11 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import autograph, distribute, function_calls, functions
-from shared_vars.partition import dealing, observing, tracing
+from shared_vars.partition import assembly, dealing, observing, recovery, reporting, tracing
 from shared_vars.partition.arguments import Arguments
 from shared_vars.partition.batches import Batch, Role
 from shared_vars.partition.input_signature import InputSignature
 from shared_vars.partition.mesh import Mesh
-from shared_vars.reports import tracing_report
 from shared_vars.variables import one_device
 
 _MOST_SHAPES = 1024
@@ -80,7 +79,7 @@ class Partitioned:
         name: str | None = None,
         inspect: Callable[[Any], None] | None = None,
     ) -> None:
-        self.strategy, self._fn, self._mesh = strategy, fn, Mesh.of(strategy)
+        self.strategy, self._fn, self._mesh = strategy, fn, Mesh(strategy)
         self._message_for, self._inspect = message_for, inspect
         self._compiled, self._all_have_rows = compiled, all_have_rows
         self._relaxes = relaxes if signature is None else True
@@ -139,7 +138,7 @@ class Partitioned:
             pairs = zip(arguments.tensors, batch.roles)
             return [dealing.joined(mesh, batch, x, role) for x, role in pairs]
 
-        with tf.device(mesh.devices[0]):
+        with tf.device(mesh.devices[0]), recovery.guard_eager_step(self.strategy):
             args, kwargs = arguments.filled(
                 join() if mesh.workers == 1 else function_calls.run_traced(join)
             )
@@ -208,7 +207,7 @@ class Partitioned:
             known = batch if counts is None else dataclasses.replace(batch, counts=counts)
             results, built = self._build(arguments.with_tensors(tensors), known, message)
             digests.append(zlib.crc32(f"{self._name} {built.summary()}".encode()))
-            return results, built.notes
+            return results, built.messages
 
         counts = tf.TensorSpec([mesh.replicas], tf.int32) if batch.counts is None else None
         message = tf.TensorSpec([message_length], tf.int64) if message_length else None
@@ -219,7 +218,7 @@ class Partitioned:
 
     def _build(
         self, arguments: Arguments, batch: Batch, message: Any = None
-    ) -> tuple[Any, tracing.Built]:
+    ) -> tuple[Any, assembly.Built]:
         """Builds the partitioned function in the current graph, and returns its results."""
         strategy, step = self.strategy, autograph.always_converted(self._fn)
 
@@ -231,24 +230,16 @@ class Partitioned:
         if self._inspect is not None:
             self._inspect(graph)
         with one_device.across_replicas(strategy):
-            built = tracing.build(
+            built = assembly.build(
                 strategy, self._mesh, graph, batch, arguments.tensors, self._compiled, message
             )
-        run = tracing_report.TracedRun(
-            self._name,
-            len(self._mesh.devices),
-            traces=1,
-            compiled=built.schedule.compiled,
-            partitioned=True,
-            exchanges=tracing.described(strategy, built.schedule),
-        )
-        tracing_report.record(strategy, run)
+        reporting.record(strategy, self._name, self._mesh, built.schedule, self._compiled)
         return one_device.results(graph, built.outputs), built
 
 
 def into_shares(strategy: Any, data: Any) -> Any:
     """A whole batch, with a distributed value in place of each tensor that has its rows."""
-    mesh, arguments = Mesh.of(strategy), Arguments((data,), {})
+    mesh, arguments = Mesh(strategy), Arguments((data,), {})
     batch = observing.observe(mesh, arguments.tensors, all_have_rows=True)
     shares = [
         distribute.per_replica(dealing.dealt(mesh, batch, x)) if role is Role.DEALT else x

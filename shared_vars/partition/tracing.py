@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shared_vars.partition import assembly, reporting
 from shared_vars.partition.programs.nodes import CannotPartition
 from shared_vars.variables import one_device
 
@@ -28,8 +27,3 @@ def one_devices_graph(
         f"{name} makes new variables each time that it runs. Make them once, outside it or in its "
         "first call."
     )
-
-
-Built = assembly.Built
-build = assembly.build
-described = reporting.exchanges_of

@@ -138,7 +138,7 @@ def test_shares_of_different_lengths_are_refused(strategy):
     shares = strategy.experimental_distribute_values_from_function(
         lambda context: tf.ones([2, 1 + context.replica_id_in_sync_group])
     )
-    with pytest.raises(ValueError, match="cannot be joined into one batch"):
+    with pytest.raises(ValueError, match="differ in more than their rows"):
         strategy.partition(centred)(shares)
 
 

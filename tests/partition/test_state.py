@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from shared_vars.partition import recovery
 from tests import support
 from tests.partition import comparing
 
@@ -163,8 +162,8 @@ def test_copies_agree_after_an_eager_step_is_interrupted():
         count.values[0].assign_add(1.0)  # As far as `count.assign_add` had come.
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt), recovery.guard_eager_step(strategy):
-        step(np.ones(2))
+    with pytest.raises(KeyboardInterrupt):
+        strategy.partition(step).run_eagerly(np.ones(2))
     assert support.per_replica(strategy, count) == [1.0, 1.0]
 
 

@@ -43,10 +43,6 @@ class Schedule:
         """Whether a replica can run the program without the others."""
         return not any(self._times.values())
 
-    @property
-    def compiled(self) -> bool:
-        return self.program.options.compiled and not any(self.left_out())
-
     def exchanges(self) -> Iterator[Sequence[Exchange]]:
         """Each group of tensors that is sent together, those of branches and loops included."""
         return (group for group in self.transfers() if isinstance(group[0], Exchange))
