@@ -56,10 +56,11 @@ class SplitVariable(virtual.VirtualVariable):
     def handle(self) -> Any:
         if distribute.is_exporting():
             return self.exported().handle
-        if not runtime.is_asked_for_identity():
+        if not (runtime.is_asked_for_identity() or anchors.is_left_to_partitioner(self.strategy)):
             raise AttributeError(
-                f"'{self.name}' is sharded, so it has no handle for raw ops such as those of TF1's "
-                "and tf_keras's legacy optimizers. Use its methods, or another optimizer."
+                f"'{self.name}' is sharded, so it has no handle for raw ops, such as those of "
+                "legacy optimizers, outside a step that is traced and partitioned. Use its "
+                "methods, or another optimizer."
             )
         return self._anchor
 

@@ -224,6 +224,10 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         """What `variable[...].assign(value)` calls."""
         return self.assign(tf.raw_ops.TensorStridedSliceUpdate(input=self.read(), **arguments))
 
+    def _lazy_read(self, op: Any) -> VirtualVariable:
+        """What `tf.compat.v1.scatter_add` and its kin return."""
+        return self
+
     @property
     def _shared_name(self) -> str:
         return self._handle_name.partition(":")[0]

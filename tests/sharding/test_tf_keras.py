@@ -46,6 +46,31 @@ def test_a_legacy_optimizer_writes_to_its_variables(run_eagerly):
     assert shared_vars.check_replicas(ours)
 
 
+@pytest.mark.parametrize("make", [Decaying, tf_keras.optimizers.legacy.Adagrad])
+def test_a_legacy_optimizer_on_sharded_weights(make):
+    ours, alone = (make_model(x, lambda: make(0.01)) for x in (sharded(), ONE_DEVICE))
+    assert_close(fit(ours), fit(alone))
+    assert_close(ours.get_weights(), alone.get_weights())
+    assert_close(ours.optimizer.get_weights(), alone.optimizer.get_weights())
+    assert sum(hasattr(x, "shards") for x in ours.optimizer.weights) >= 2
+
+
+@pytest.mark.parametrize("shape", [(29, 2), (4, 17), (61,)])
+def test_raw_scatters_to_a_sharded_variable(shape):
+    def results(strategy, wrap):
+        with strategy.scope():
+            variable = tf.Variable(tf.ones(shape), trainable=False)
+
+        def step(ids):
+            before = variable + 0
+            tf.compat.v1.scatter_add(variable, ids, 2.0)
+            return before, tf.compat.v1.scatter_mul(variable, ids, tf.gather(variable, ids)) + 0
+
+        return wrap(step)(tf.constant([[3, 0], [shape[0] - 1, 3]]))
+
+    assert_close(results(sharded(), sharded().partition), results(ONE_DEVICE, tf.function))
+
+
 def test_mixed_precision_on_sharded_weights(tmp_path):
     ours, alone = (
         make_model(x, lambda: tf_keras.optimizers.SGD(0.5, 0.9), "mixed_bfloat16")
