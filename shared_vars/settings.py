@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from shared_vars.rewrite.options import Mode, checked_mode
+from shared_vars.rewrite.options import Mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,42 +19,18 @@ class Settings:
     step_written_for: str | None
     shard: bool
 
-    @classmethod
-    def of(
-        cls,
-        merge: Mode,
-        like_one_device: bool,
-        sync_batch_norm: bool | None,
-        pack: bool | None,
-        step_written_for: str | None,
-        shard: bool,
-    ) -> Settings:
-        """Checks the arguments. If None, `pack` follows `like_one_device`."""
-        switches = {
-            "like_one_device": like_one_device,
-            "sync_batch_norm": False if sync_batch_norm is None else sync_batch_norm,
-            "pack": like_one_device if pack is None else pack,
-            "shard": shard,
-        }
-        for name, value in switches.items():
-            if not isinstance(value, bool):
+    def __post_init__(self) -> None:
+        for name in ("like_one_device", "sync_batch_norm", "pack", "shard"):
+            value = getattr(self, name)
+            if not isinstance(value, bool) and (name, value) != ("sync_batch_norm", None):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
-        if step_written_for not in (None, "one_device", "replicas"):
+        if self.step_written_for not in (None, "one_device", "replicas"):
             raise ValueError(
                 'step_written_for must be "one_device", "replicas" or None, '
-                f"not {step_written_for!r}."
+                f"not {self.step_written_for!r}."
             )
-        pack = switches["pack"]
-        if shard and not (like_one_device and pack):
+        if self.shard and not (self.like_one_device and self.pack):
             raise ValueError("shard=True needs like_one_device=True and pack=True.")
-        return cls(
-            checked_mode(merge),
-            like_one_device,
-            sync_batch_norm,
-            pack,
-            step_written_for,
-            shard,
-        )
 
 
 def settings_of(strategy: Any) -> Settings | None:

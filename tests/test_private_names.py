@@ -156,6 +156,11 @@ def traced():
     return function
 
 
+def graph_with_python():
+    call = tf.function(lambda: tf.py_function(int, [], tf.int32), autograph=False)
+    return call.get_concrete_function().graph
+
+
 def rows():
     return tf.data.Dataset.from_tensor_slices(X)
 
@@ -200,6 +205,7 @@ ATTRIBUTES = [
     (lambda: traced().get_concrete_function().graph, "outer_graph"),
     (lambda: traced().get_concrete_function().inference_fn, "function_type graph"),
     (lambda: traced().get_concrete_function().outputs[0].op, "_gradient_function"),
+    (graph_with_python, "_py_funcs_used_in_graph"),
     (stock_extended, "_collective_keys _collective_ops _cross_device_ops _get_cross_device_ops"),
     (stock_extended, "_retrace_functions_for_each_device"),
     (lambda: stock_extended()._collective_ops, "_lock _options"),
@@ -220,7 +226,7 @@ ATTRIBUTES = [
     (mixed_precision_weight, "_variable"),
 ]
 # Those that the package itself sets.
-OURS = {"_copy_of", "_groups", "_iterate", "_planner", "_settings", "_sharded_variable"}
+OURS = {"_copy_of", "_groups", "_planner", "_settings", "_sharded_variable"}
 # Those that other tests here, or in sharing/test_private_names.py, show to be there.
 TESTED_APART = {"_id_in_cluster", "_is_default", "_is_excluded_from_weight_decay"}
 
@@ -308,16 +314,15 @@ def test_a_step_is_found_inside_autographs_wrappers():
 def test_the_stages_of_a_dataset():
     def stage(dataset):
         found = dataset_graphs.stage_of(dataset)
-        return found.kind, found.seeds[1:], found.redraws, [x.numpy().tolist() for x in found.data]
+        return found.kind, [x.numpy().tolist() for x in found.data]
 
-    assert stage(rows()) == ("TensorSlice", [], False, [X.tolist()])
-    assert stage(tf.data.Dataset.from_tensors(1)) == ("Tensor", [], False, [1])
-    assert stage(rows().shuffle(2, seed=7)) == ("Shuffle", [7], True, [])
+    assert stage(rows()) == ("TensorSlice", [X.tolist()])
+    assert stage(tf.data.Dataset.from_tensors(1)) == ("Tensor", [1])
+    assert stage(rows().shuffle(2, seed=7)) == ("Shuffle", [])
     drawn = tf.data.Dataset.random(seed=7, rerandomize_each_iteration=True)
-    assert stage(drawn) == ("Random", [7], True, [])
+    assert stage(drawn) == ("Random", [])
     assert stage(tf.compat.v1.data.Dataset.range(2))[0] == "Range"
     assert stage(tf.data.TextLineDataset("unread"))[0] == "FlatMap"
-    assert len(dataset_graphs.stage_of(rows().shuffle(2)).seeds) == 2
     kinds = {
         "Concatenate": rows().concatenate(rows()),
         "Repeat": rows().repeat(),

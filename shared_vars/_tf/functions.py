@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -33,11 +33,6 @@ def missing_hook() -> str | None:
         (EagerTensor, "_summarize_value"),
     ]
     return next((f"{owner.__name__}.{x}" for owner, x in needs if not hasattr(owner, x)), None)
-
-
-def on_every_trace(callback: Callable[[Any], None]) -> None:
-    """Shows `callback` every concrete function traced from now on."""
-    transform.CONCRETE_FUNCTION_CALLBACKS.append(callback)
 
 
 def is_concrete(fn: Any) -> bool:

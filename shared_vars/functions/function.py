@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import autograph, functions, initial_values, keras_functions
+from shared_vars._tf import autograph, distribute, functions, initial_values, keras_functions
 from shared_vars.functions import capabilities, hooks, keras_calls
 from shared_vars.functions.merged_call import Planner
 from shared_vars.rewrite import Mode, Report, checked_mode
@@ -117,4 +117,4 @@ def merge_plain_functions(mode_for: Callable[[list[Any]], Mode | None]) -> None:
             set_mode(concrete, mode)
 
     if capabilities.missing_hook() is None:
-        functions.on_every_trace(consider)
+        distribute.watch_traces(consider)

@@ -1,6 +1,6 @@
 """Runs the steps of Keras's `fit`, `evaluate` and `predict` as one device would."""
 
-from shared_vars.keras_steps.hooks import adopt, adopt_builder, adopt_legacy, start_reading
+from shared_vars.keras_steps.adoption import adopt, adopt_builder, adopt_legacy, start_reading
 from shared_vars.keras_steps.results import Reduced
 from shared_vars.keras_steps.steps import run, traced_train_step
 

@@ -14,7 +14,7 @@ from shared_vars.rewrite import rounding, variables
 from shared_vars.rewrite.call_ops import COMPILED, is_compiled
 from shared_vars.rewrite.handle_analysis import HandleAnalysis, Scope
 from shared_vars.rewrite.options import Options
-from shared_vars.rewrite.placement import Place
+from shared_vars.rewrite.placement import Placement
 from shared_vars.rewrite.variables import Variable
 
 # After a sparse update every read copies its variable, and a merged read holds all its copies at
@@ -35,7 +35,7 @@ class Eligibility:
     """Judges the variables of one analysis. `initial` names the nodes that initializers need."""
 
     analysis: HandleAnalysis
-    places: Mapping[Variable, Place]
+    places: Mapping[Variable, Placement]
     options: Options
     initial: Collection[str] = ()
 

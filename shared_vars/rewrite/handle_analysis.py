@@ -26,7 +26,7 @@ class Handle(NamedTuple):
     direct: bool = True
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     """Where a node names a function: in its op, an attribute, or one place in a list."""
 
     node: str
@@ -53,7 +53,7 @@ class Scope:
     why_not_rewritten: str | None = None
     default_device: str = ""
     placed_with_top: bool = True
-    calls: list[Call] = dataclasses.field(default_factory=list)
+    calls: list[FunctionCall] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def callers(self) -> set[str]:
@@ -158,7 +158,7 @@ class HandleAnalysis:
                 handles = {names[at]: Handle(variable) for at, variable in arguments.items()}
                 self._known[key] = Scope(view, handles, *context)
                 yield self._walk(self._known[key])
-            scope.calls.append(Call(node.name, attr, position, self._known[key]))
+            scope.calls.append(FunctionCall(node.name, attr, position, self._known[key]))
             if attr != "cond":
                 returns.append(self._known[key].returned())
 

@@ -11,7 +11,7 @@ from shared_vars.rewrite import placement, variables
 from shared_vars.rewrite.constants import share_constants
 from shared_vars.rewrite.eligibility import Eligibility
 from shared_vars.rewrite.graph_view import Edit, digest
-from shared_vars.rewrite.handle_analysis import Call, Scope
+from shared_vars.rewrite.handle_analysis import FunctionCall, Scope
 from shared_vars.rewrite.merge_report import Entry
 from shared_vars.rewrite.reads import Needs, rewrite_reads
 from shared_vars.rewrite.variables import Variable
@@ -109,7 +109,7 @@ def needed_by(function: Scope, fetches: frozenset[str]) -> Needs:
     return lambda name: fetches if name in function.view.live else _UNNEEDED
 
 
-def _retarget(node: NodeDef, call: Call, function: str) -> None:
+def _retarget(node: NodeDef, call: FunctionCall, function: str) -> None:
     if call.attr is None:
         node.op = function
     elif call.position is None:

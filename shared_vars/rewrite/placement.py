@@ -18,7 +18,7 @@ from shared_vars.rewrite.handle_analysis import HandleAnalysis, Scope
 from shared_vars.rewrite.variables import Variable
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     """Variables of one place end up on one device on any machine, so one op may serve them all.
 
     Attributes:
@@ -78,7 +78,7 @@ def put_on_fixed_device(edit: Edit, handles: NodeDef) -> None:
 
 def places(
     analysis: HandleAnalysis, sources: Mapping[Variable, str], default_type: str
-) -> dict[Variable, Place]:
+) -> dict[Variable, Placement]:
     """The place of each variable, given the name of the node or argument that it comes from."""
     result = {}
     for members, nodes in _colocation_groups(analysis, sources):
@@ -91,7 +91,7 @@ def places(
             device_type = named_type or default_type
             accelerator = device_type if device_type != "CPU" else None if named_type else "GPU"
             lacking = unsupported(accelerator) if accelerator else frozenset()
-            result[variable] = Place(variable.device, ties, device_type, accelerator, lacking)
+            result[variable] = Placement(variable.device, ties, device_type, accelerator, lacking)
     return {variable: result[variable] for variable in sources}
 
 

@@ -24,7 +24,7 @@ class Contents:
     left_out: dict[Path, str] = dataclasses.field(default_factory=dict)
 
 
-def of(source: reading.Source) -> Contents:
+def of(source: reading.SourceModel) -> Contents:
     """Follows a link out of the model's directory only to its variables and its named assets."""
     top, contents = Path(source.directory), Contents()
     used = {*reading.variable_files(source), *reading.asset_files(source)}

@@ -30,7 +30,7 @@ _MARKS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class SourceModel:
     """A SavedModel on disk.
 
     Attributes:
@@ -48,7 +48,7 @@ class Source:
         return os.path.dirname(self.file)
 
 
-def read(path: locating.Path) -> Source:
+def read(path: locating.Path) -> SourceModel:
     """Reads the model at `path`, or raises a SavedModelError that says what is wrong with it."""
     try:
         source = _parse(locating.graph_file(path))
@@ -62,13 +62,13 @@ def read(path: locating.Path) -> Source:
     return source
 
 
-def asset_files(source: Source) -> list[pathlib.Path]:
+def asset_files(source: SourceModel) -> list[pathlib.Path]:
     """The assets that a model's graphs name, relative to its directory."""
     names = {x.filename for graph in source.proto.meta_graphs for x in references.assets(graph)}
     return sorted({pathlib.Path("assets", name) for name in names} - {pathlib.Path("assets")})
 
 
-def variable_files(source: Source) -> list[pathlib.Path]:
+def variable_files(source: SourceModel) -> list[pathlib.Path]:
     """The files from which a local model is restored, relative to its directory."""
     directory = pathlib.Path(source.directory, "variables")
     if not directory.is_dir() or not any(
@@ -83,7 +83,7 @@ def variable_files(source: Source) -> list[pathlib.Path]:
     return [pathlib.Path("variables", name) for name in ("variables.index", *complete)]
 
 
-def missing_assets(source: Source) -> list[str]:
+def missing_assets(source: SourceModel) -> list[str]:
     """The asset files that a model lists and lacks. It may well load without them."""
     files = (os.path.join(source.directory, file) for file in asset_files(source))
     return [file for file in files if not tf.io.gfile.exists(file)]
@@ -96,7 +96,7 @@ def too_large(what: str) -> SavedModelError:
     )
 
 
-def _parse(file: str) -> Source:
+def _parse(file: str) -> SourceModel:
     name = os.path.basename(file)
     if name == locating.CHUNKED:
         raise too_large(f"{file} is in chunks, the format for a graph that")
@@ -125,7 +125,7 @@ def _parse(file: str) -> Source:
             f"{file} is truncated, or is not a SavedModel: it holds no MetaGraph. "
             "For a bare GraphDef, use shared_vars.merge_graph."
         )
-    return Source(file, proto, has_byte_order_mark=encoding is not None)
+    return SourceModel(file, proto, has_byte_order_mark=encoding is not None)
 
 
 def _check_graph(file: str, meta_graph: MetaGraphDef) -> None:

@@ -17,7 +17,7 @@ from shared_vars._tf.saved_model_internals import MetaGraphDef
 from shared_vars.rewrite import GraphView, is_unseeded, reached
 from shared_vars.saved_models import locating, references, samples, variable_devices
 from shared_vars.saved_models.errors import SavedModelError, one_line
-from shared_vars.saved_models.reading import Source
+from shared_vars.saved_models.reading import SourceModel
 
 IDENTICAL, CLOSE = "identical", "equal but for rounding"
 _DIFFERS, _FAILS = "gives other outputs", "fails"
@@ -37,7 +37,7 @@ class Check:
     outcome: str
 
 
-class _Call(NamedTuple):
+class _Trial(NamedTuple):
     signature: str
     fetches: list[str]
     feed: samples.Feed
@@ -47,7 +47,7 @@ class _LoadError(Exception):
     pass
 
 
-def verify(source: Source, merged: str) -> list[Check]:
+def verify(source: SourceModel, merged: str) -> list[Check]:
     """Raises a SavedModelError unless the model in the directory `merged` behaves as `source`.
 
     At least one signature must show that it does. One model is in memory at a time.
@@ -109,7 +109,7 @@ def _compare(meta_graph: MetaGraphDef, original: str, merged: str) -> list[Check
 
 def _run_source(
     session: Any, meta_graph: MetaGraphDef
-) -> tuple[list[_Call], list[Any], dict[str, str], set[str]]:
+) -> tuple[list[_Trial], list[Any], dict[str, str], set[str]]:
     """Finds inputs that each signature accepts, then runs all again to show what they wrote.
 
     Returns:
@@ -135,7 +135,7 @@ def _run_source(
             untried[name] = str(error)
             continue
         for feed in feeds:
-            calls.append(_Call(name, fetches, feed))
+            calls.append(_Trial(name, fetches, feed))
             results.append(_run(session, calls[-1]))
             if not isinstance(results[-1], Exception) and any(map(_has_a_value, results[-1])):
                 accepted.append(calls[-1])
@@ -168,7 +168,7 @@ def _is_inexact(array: Any) -> bool:
 
 
 def _replay(
-    directory: str, meta_graph: MetaGraphDef, calls: Sequence[_Call]
+    directory: str, meta_graph: MetaGraphDef, calls: Sequence[_Trial]
 ) -> tuple[list[Any], dict[str, str]]:
     """The result of every call, and the variables' devices. Even a call that fails may write."""
     with _session(directory, meta_graph) as session:
@@ -176,7 +176,7 @@ def _replay(
         return results, variable_devices.in_session(session, meta_graph)
 
 
-def _run(session: Any, call: _Call) -> Any:
+def _run(session: Any, call: _Trial) -> Any:
     """The outputs, or an error with no traceback, which would keep the session alive."""
     options = tf.compat.v1.RunOptions(timeout_in_ms=_TIMEOUT_MS)
     try:
@@ -185,7 +185,7 @@ def _run(session: Any, call: _Call) -> Any:
         return RuntimeError(one_line(error))
 
 
-def _outcomes(calls: Sequence[_Call], expected: list[Any], actual: list[Any]) -> dict[str, str]:
+def _outcomes(calls: Sequence[_Trial], expected: list[Any], actual: list[Any]) -> dict[str, str]:
     """The worst outcome for each signature, among the calls that the source accepted."""
     outcomes: dict[str, str] = {}
     for call, wanted, got in zip(calls, expected, actual):
@@ -257,7 +257,7 @@ def _session(directory: str, meta_graph: MetaGraphDef) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _loadable(source: Source) -> Iterator[str]:
+def _loadable(source: SourceModel) -> Iterator[str]:
     """The source's directory or, for text that TensorFlow may not parse, a binary view of it."""
     if not source.file.endswith(locating.TEXT):
         yield source.directory

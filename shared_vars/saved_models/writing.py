@@ -40,7 +40,7 @@ class Staged(NamedTuple):
 
 
 @contextlib.contextmanager
-def staged(model: SavedModel, source: reading.Source, destination: str) -> Iterator[Staged]:
+def staged(model: SavedModel, source: reading.SourceModel, destination: str) -> Iterator[Staged]:
     """Writes `model` and the other files of `source` inside a hidden, private directory.
 
     The copy moves to `destination` if the block succeeds, and is removed otherwise.
@@ -88,7 +88,7 @@ def _serialized(model: SavedModel) -> bytes:
 
 def _write(
     graph: bytes,
-    source: reading.Source,
+    source: reading.SourceModel,
     paths: list[pathlib.Path],
     copy: pathlib.Path,
     permissions: Permissions,

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import autograph, keras_owners
-from shared_vars.sharing import adapted_layers, creator, hooks
+from shared_vars.sharing import adapted_layers, creator, reuse
 from shared_vars.sharing.index import Record
 from shared_vars.sharing.matching import Claims
 from shared_vars.sharing.owners import Owner
@@ -172,7 +172,7 @@ def _tower_creator(
             adapted_layers.link(owners[0].value, record)
         layers.note_owners([owner.value for owner in owners], storage)
         if device_id:
-            hooks.treat_as_reused(record.variable)
+            reuse.treat_as_reused(record.variable)
 
     if device_id:
         create = creator.reusing(storage, device_id, progress, observe)

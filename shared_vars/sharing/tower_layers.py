@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shared_vars._tf import keras_owners
-from shared_vars.sharing import creator, hooks, late_builds
+from shared_vars.sharing import creator, late_builds, reuse
 
 
 class TowerLayers:
@@ -24,7 +24,7 @@ class TowerLayers:
 
     def note_constructed(self, layer: Any) -> None:
         """Takes a layer whose constructor may still be running."""
-        hooks.require_vocabulary(layer)
+        reuse.require_vocabulary(layer)
         if not self._is_first:
             late_builds.forbid(layer)
 
@@ -38,7 +38,7 @@ class TowerLayers:
                     self._first_towers.add(owner)
                 if owner is owners[0] and keras_owners.is_tf_keras_model(owner):
                     # A creator from `make_fn` is not told when its scope ends.
-                    hooks.before_first_build(owner, self.note_held)
+                    reuse.before_first_build(owner, self.note_held)
 
     def note_end_of_scope(self) -> None:
         self.note_held(*self._tf_keras_owners)

@@ -12,7 +12,7 @@ from shared_vars import collectives, keras_steps, partition
 from shared_vars._tf import autograph, distribute, keras_owners, keras_trainer
 from shared_vars.functions import function
 from shared_vars.reports import tracing_report
-from shared_vars.rewrite.options import MODES, Mode
+from shared_vars.rewrite.options import MODES, Mode, checked_mode
 from shared_vars.settings import Settings
 from shared_vars.sharing.report import SharingReport
 from shared_vars.strategies import hooks
@@ -63,8 +63,9 @@ class StrategyMixin:
     ) -> None:
         if not isinstance(self, tf.distribute.Strategy):
             raise TypeError("StrategyMixin must be combined with a tf.distribute.Strategy class.")
-        settings = Settings.of(
-            merge, like_one_device, sync_batch_norm, pack, step_written_for, shard
+        pack = like_one_device if pack is None else pack
+        settings = Settings(
+            checked_mode(merge), like_one_device, sync_batch_norm, pack, step_written_for, shard
         )
         collectives.reserve_group_keys(self)
         super().__init__(*args, **kwargs)

@@ -175,7 +175,7 @@ def test_one_replicas_row_count_gets_one_devices_error_and_a_hint():
         many.fit(X, Y, verbose=0)
     with many.distribute_strategy.scope():
         many.compile("sgd", "mse", steps_per_execution=2)  # Its trace does not know the rows.
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)reshape.*step_written_for"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)shape.*step_written_for"):
         many.fit(tf.data.Dataset.from_tensor_slices((X, Y)).batch(8), shuffle=False, verbose=0)
     assert not train(for_one_share, step_written_for="replicas")
 

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """What we override on a Keras model, and on the functions that it makes for its steps."""
 
 from __future__ import annotations

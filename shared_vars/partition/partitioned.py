@@ -41,7 +41,7 @@ class Message(Protocol):
         """Takes a line for each worker, with its integers, once the step has run."""
 
 
-class _Trace(NamedTuple):
+class _Traced(NamedTuple):
     concrete: Any
     digest: int  # Of the step's name and its exchanges.
 
@@ -86,8 +86,8 @@ class Partitioned:
         self._signature = None if signature is None else InputSignature(fn, signature)
         self._name = name or getattr(fn, "__name__", type(fn).__name__)
         self._recording = one_device.stop_recording if hides_from_tapes else contextlib.nullcontext
-        self._traces: dict[Hashable, dict[Batch, _Trace]] = {}
-        self._chosen: dict[Hashable, tuple[_Trace, Batch, list[Any]]] = {}
+        self._traces: dict[Hashable, dict[Batch, _Traced]] = {}
+        self._chosen: dict[Hashable, tuple[_Traced, Batch, list[Any]]] = {}
 
     @autograph.unconverted
     @functions.filter_traceback
@@ -159,7 +159,7 @@ class Partitioned:
         arguments: Arguments,
         message: Message | None,
         open_rows: bool = False,
-    ) -> tuple[_Trace, list[Any]]:
+    ) -> tuple[_Traced, list[Any]]:
         """The trace for these arguments, and its inputs apart from the worker's message."""
         mesh, table = self._mesh, None
         if message is not None:
@@ -200,7 +200,7 @@ class Partitioned:
             batch = other.relaxed(batch) or batch
         return suitable or batch
 
-    def _trace(self, arguments: Arguments, batch: Batch, message_length: int) -> _Trace:
+    def _trace(self, arguments: Arguments, batch: Batch, message_length: int) -> _Traced:
         mesh, digests = self._mesh, []
 
         def step(tensors: list[Any], counts: Any, message: Any) -> Any:
@@ -214,7 +214,7 @@ class Partitioned:
         concrete = function_calls.traced_once(step, arguments.specs(batch, mesh), counts, message)
         if mesh.workers > 1:  # Or they would wait for ever, each in an exchange of its own.
             _require_same_step(mesh.eager_table(digests[-1:])[:, 0])
-        return _Trace(concrete, digests[-1])
+        return _Traced(concrete, digests[-1])
 
     def _build(
         self, arguments: Arguments, batch: Batch, message: Any = None

@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """Overrides private methods of the variables, graphs and layers that towers use."""
 
 from __future__ import annotations
