@@ -21,20 +21,20 @@ from shared_vars._tf.called_names import names_in
 def calls_in_progress() -> list[FrameType]:
     """The frame of each call into TensorFlow's runtime that may wait for another worker.
 
-    A call keeps its frame for as long as it lasts. There are none while this process is reading
-    input or running a `py_function`, because then it is the one that the others wait for.
+    A call keeps its frame for as long as it lasts. While this process is reading input or running
+    a `py_function`, its steps are what the others wait for, and only a bare collective op counts.
     """
     # With this thread's own frame the list would be a cycle, and keep all the others alive.
     frames = [x for thread, x in sys._current_frames().items() if thread != threading.get_ident()]
-    return [] if any(map(_does_own_work, frames)) else list(filter(_is_in_runtime, frames))
+    is_busy = any(map(_does_own_work, frames))
+    return list(filter(_is_collective_op if is_busy else _is_in_runtime, frames))
 
 
 def has_collective(call: FrameType) -> bool:
     """Whether a call from `calls_in_progress` runs a collective, or waits for a device that may."""
     if call.f_code is not execute.quick_execute.__code__:
         return True
-    name = call.f_locals["op_name"]
-    pending, seen = [name.decode() if isinstance(name, bytes) else name], set()
+    pending, seen = [_op_name(call)], set()
     while pending:
         name = pending.pop()
         if name.startswith("Collective"):
@@ -47,6 +47,16 @@ def has_collective(call: FrameType) -> bool:
                 return False
             pending += {called for node in nodes for called in names_in(node)}
     return False
+
+
+def _op_name(call: FrameType) -> str:
+    return tf.compat.as_str(call.f_locals["op_name"])
+
+
+def _is_collective_op(frame: FrameType) -> bool:
+    if frame.f_code is execute.quick_execute.__code__:
+        return _op_name(frame).startswith("Collective")
+    return frame.f_globals is vars(gen_collective_ops)
 
 
 def _is_in_runtime(frame: FrameType) -> bool:

@@ -46,35 +46,6 @@ def start(roster: Roster) -> None:
     _watchdog(roster)
 
 
-class InputWait:
-    """A wait for another worker's input, which polls and so cannot be seen from outside."""
-
-    def __init__(self, roster: Roster) -> None:
-        self._roster, self._start, self._warned = roster, time.monotonic(), False
-
-    def seconds(self) -> float:
-        return time.monotonic() - self._start
-
-    def check(self, rank: int) -> None:
-        """Warns, or raises an OpError, if worker `rank` is gone or has taken too long."""
-        roster, seconds = self._roster, self.seconds()
-        timeout, limit = _watchdog(roster).times()
-        if seconds > _LONGEST_PAUSE:
-            coordination.require_alive(roster, rank)
-
-        def waited(time: float) -> str:
-            me, other = roster.name(roster.rank), roster.name(rank)
-            return f"{me} has waited {time:g} s for {other}, which may be stuck on input."
-
-        if seconds > timeout and not self._warned:
-            self._warned = True
-            _logger.warning("%s This becomes an error after %g s.", waited(timeout), limit)
-        if seconds > limit:
-            reason = f"{waited(limit)} {_RAISE_LIMIT}"
-            coordination.abort(roster, reason)
-            raise tf.errors.UnavailableError(None, None, reason)
-
-
 class _Watchdog:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
@@ -88,9 +59,6 @@ class _Watchdog:
         with self._changed:
             self._timeout, self._limit, self._next_look = timeout, limit, 0.0
             self._changed.notify()
-
-    def times(self) -> tuple[float, float]:
-        return self._timeout, self._limit
 
     @contextlib.contextmanager
     def deadline(self, seconds: float, action: Callable[[], None]) -> Iterator[None]:
