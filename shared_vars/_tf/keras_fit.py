@@ -186,10 +186,10 @@ def fast_forward(epochs: Any, ends: Sequence[int | None], steps: int) -> None:
     wrap_method(epochs, "_enumerate_iterator", once)
 
 
-def calling_in_turn(callback_list: Any) -> contextlib.AbstractContextManager[None]:
-    """Keeps a `CallbackList` from ending a training step's callbacks on another thread."""
-    require(callback_list, "_async_train")
-    return replaced(callback_list, {"_async_train": False})
+def calling_in_turn(own: Any, callbacks: list[Any]) -> contextlib.AbstractContextManager[None]:
+    """Has a program's `CallbackList` call other callbacks for a while, all on the main thread."""
+    require(own, "_async_train")
+    return replaced(own, {"callbacks": callbacks, "_async_train": False})
 
 
 def set_value(variable: Any, value: Any) -> None:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from shared_vars.reports import tables
 from shared_vars.variables import variable_copies
-from shared_vars.workers import state
+from shared_vars.workers import model_state
 from shared_vars.workers.peers import Peers, peers_of
 
 _LOCAL = (tf.VariableSynchronization.ON_READ, tf.VariableSynchronization.NONE)
@@ -177,7 +177,7 @@ def _read_everywhere(peers: Peers, members: Sequence[tuple[str, Any]]) -> list[l
     def copies(at: int) -> list[tuple[str, Any]]:
         return variable_copies.read_copies(members[at][1])
 
-    reads = [functools.partial(state.read, variable) for _, variable in members]
+    reads = [functools.partial(model_state.read, variable) for _, variable in members]
     chiefs = peers.from_chief(reads, _DOING, any_shape=True)
     differing = {at: _read(copies(at), reference) for at, reference in chiefs}
     readings = [differing.get(at) or _read(copies(at)) for at in range(len(members))]

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from shared_vars._tf import keras_fit
-from shared_vars.workers import state
+from shared_vars.workers import model_state
 from shared_vars.workers.peers import peers_of
 
 # The epoch iterators of the loops that have taken the chief's weights.
@@ -27,4 +27,4 @@ def take_chiefs_once(strategy: Any) -> None:
         if not has_callback and loop.epochs is not None and loop.epochs not in _started:
             _started.add(loop.epochs)
             slots = keras_fit.optimizer_variables(loop.model) if loop.name == "fit" else []
-            state.take_chiefs(peers, loop.model, slots)
+            model_state.take_chiefs(peers, loop.model, slots)

@@ -18,7 +18,7 @@ from shared_vars.reports import tracing_report
 from shared_vars.settings import Settings, settings_of
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies import compiling
-from shared_vars.strategies.multi_worker import hooks as workers
+from shared_vars.strategies.multi_worker import cluster_overrides as workers
 from shared_vars.strategies.traced_runs import TracedRuns
 from shared_vars.variables import (
     mirrored_variables,

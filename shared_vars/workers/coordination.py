@@ -36,30 +36,22 @@ def set_timeouts(roster: Roster, *, arrival: float, heartbeat: float) -> None:
         config.cluster_register_with_barrier = True
 
 
-def require_alive(roster: Roster, rank: int) -> None:
-    """Raises an OpError unless that worker's server answers."""
-    task = "/job:{}/replica:0/task:{}".format(*roster.tasks[rank])
-    cluster.runtime().check_collective_ops_peer_health(task, _ANSWER_MS)
-
-
 def abort(roster: Roster, reason: str) -> None:
     """Fails every waiting and future collective, on all workers, with an UnavailableError."""
     runtime = cluster.runtime()
     # If the service has failed or the chief is silent, heartbeats tell the others.
     with contextlib.suppress(tf.errors.OpError):
         # A report has no deadline, so first see that the chief answers.
-        require_alive(roster, 0)
+        chief = "/job:{}/replica:0/task:{}".format(*roster.tasks[0])
+        runtime.check_collective_ops_peer_health(chief, _ANSWER_MS)
         runtime.report_error_to_cluster(tf.errors.UNAVAILABLE, reason)
     runtime.abort_collective_ops(tf.errors.UNAVAILABLE, reason)
 
 
-def post(key: str, value: str) -> bool:
-    """Puts a value in the cluster's store. False if the key has one already, which then stays."""
-    try:
+def post(key: str, value: str) -> None:
+    """Puts a value in the cluster's store, unless the key has one already."""
+    with contextlib.suppress(tf.errors.AlreadyExistsError):
         cluster.runtime().set_config_key_value(_FOLDER + key, value)
-    except tf.errors.AlreadyExistsError:
-        return False
-    return True
 
 
 def read(key: str, patience_ms: int = _READ_MS) -> str | None:
@@ -71,5 +63,5 @@ def read(key: str, patience_ms: int = _READ_MS) -> str | None:
 
 
 def remove(key: str) -> None:
-    """Removes a key from the store, and all keys that start with it and a slash."""
+    """Removes a key from the store."""
     cluster.runtime().delete_config_key_value(_FOLDER + key)

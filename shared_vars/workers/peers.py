@@ -23,8 +23,9 @@ import numpy as np
 import tensorflow as tf
 
 from shared_vars._tf import cluster
-from shared_vars.workers import coordination, watchdog
+from shared_vars.workers import coordination
 from shared_vars.workers.roster import Roster
+from shared_vars.workers.watchdog import watchdog_of
 
 DEFAULT_TIMEOUT = 300.0
 BATCH_BYTES = 64 * 2**20  # About as much as is worth putting in one broadcast.
@@ -77,7 +78,7 @@ class Peers:
         self._keys = itertools.count(_FRAME_KEY + 1)
         self._lock = threading.Lock()
         self._process = os.getpid()
-        watchdog.start(roster)
+        self._watchdog = watchdog_of(roster)
 
     def exchange(self, topic: str, value: Any, doing: str, *, patient: bool = False) -> list[Any]:
         """Every worker's `value`, by rank, after a trip through JSON.
@@ -143,14 +144,14 @@ class Peers:
         }
         for batch in _batches(sizes):
             sent = (np.asarray(reads[at]()).tobytes() for at in batch if self.roster.rank == 0)
-            data = self.broadcast(b"".join(sent), sum(sizes[at] for at in batch), doing)
+            data = self._broadcast(b"".join(sent), sum(sizes[at] for at in batch), doing)
             start = 0
             for at in batch:
                 values = memoryview(data)[start : start + sizes[at]]
                 yield at, np.frombuffer(values, dtypes[at]).reshape(shapes[at])
                 start += sizes[at]
 
-    def broadcast(self, data: bytes, size: int, doing: str) -> bytes:
+    def _broadcast(self, data: bytes, size: int, doing: str) -> bytes:
         """The chief's `data`, which has `size` bytes. Only the chief's argument is read."""
         count = size // 4 + 1
         with self._waiting(doing):
@@ -216,7 +217,7 @@ class Peers:
             expired.set()
             coordination.abort(self.roster, reason)
 
-        deadline = watchdog.deadline(self.roster, seconds, expire)
+        deadline = self._watchdog.deadline(seconds, expire)
         eagerly = contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
         try:
             with self._lock, eagerly, tf.device(self._device), deadline:

@@ -29,24 +29,13 @@ _RAISE_LIMIT = "If nothing is wrong, raise the strategy's `give_up_after`."
 _logger = logging.getLogger("shared_vars")
 
 
-def watch(roster: Roster, timeout: float, limit: float) -> None:
-    """From now on a wait logs a warning after `timeout` seconds, and fails after `limit`."""
-    _watchdog(roster).set_times(timeout, limit)
+@functools.cache
+def watchdog_of(roster: Roster) -> Watchdog:
+    """The process's one. Ask for it early, since its thread cannot start in an exit handler."""
+    return Watchdog(roster)
 
 
-def deadline(
-    roster: Roster, seconds: float, action: Callable[[], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Calls `action` if the block lasts that long. The block does not end during the call."""
-    return _watchdog(roster).deadline(seconds, action)
-
-
-def start(roster: Roster) -> None:
-    """Starts the thread ahead of its use, since none can start in an exit handler."""
-    _watchdog(roster)
-
-
-class _Watchdog:
+class Watchdog:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._timeout = self._limit = math.inf
@@ -56,12 +45,14 @@ class _Watchdog:
         threading.Thread(target=self._watch, name="shared_vars watchdog", daemon=True).start()
 
     def set_times(self, timeout: float, limit: float) -> None:
+        """From now on a wait logs a warning after `timeout` seconds, and fails after `limit`."""
         with self._changed:
             self._timeout, self._limit, self._next_look = timeout, limit, 0.0
             self._changed.notify()
 
     @contextlib.contextmanager
     def deadline(self, seconds: float, action: Callable[[], None]) -> Iterator[None]:
+        """Calls `action` if the block lasts that long. The block does not end during the call."""
         with self._changed:
             self._deadlines[action] = time.monotonic() + seconds
             if self._deadlines[action] < self._wakes_at:
@@ -125,9 +116,6 @@ class _Watchdog:
             return f"{waited} {', '.join(stuck)}, which may be stuck on input or in its own code."
         others = ", ".join(roster.name(rank) for rank in ranks if rank != roster.rank)
         return f"{waited} {others}. All are inside a step, and may not be in the same one."
-
-
-_watchdog = functools.cache(_Watchdog)
 
 
 def _key(rank: int) -> str:

@@ -18,7 +18,7 @@ import tf_keras
 from keras import callbacks
 
 import shared_vars
-from shared_vars.workers import state
+from shared_vars.workers import model_state
 from shared_vars.workers.peers import peers_of
 from tests.multi_worker.support import BATCH, assert_close, assert_equal, data, error_of, make_model
 
@@ -190,7 +190,7 @@ def collectives_to_start(strategy, rank, folder):
         model, making = counted(functools.partial(build, depth))
         for variable in model.weights:
             variable.assign(np.full(variable.shape, 7.0 + rank))
-        take = functools.partial(state.take_chiefs, peers_of(strategy), model)
+        take = functools.partial(model_state.take_chiefs, peers_of(strategy), model)
         counts.append((making, counted(take)[1], {w.item() for w in model.get_weights()}))
     return counts
 

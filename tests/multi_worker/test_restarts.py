@@ -1,5 +1,6 @@
 """A `fit` that is interrupted and started again is an unbroken run. One cluster runs all cases."""
 
+import inspect
 import itertools
 import json
 import multiprocessing
@@ -16,6 +17,7 @@ import tensorflow as tf
 from keras import callbacks
 
 import shared_vars
+from shared_vars._tf import keras_fit
 from tests.multi_worker.support import BATCH, assert_close, assert_equal, data
 
 X, Y = data(3 * BATCH)
@@ -209,6 +211,14 @@ def test_a_backup_of_an_earlier_release_restores(results):
 
 def test_a_child_that_a_callback_forks_can_be_terminated_at_once(results):
     assert [codes for _, (_, _, codes) in results] == [[-signal.SIGTERM]] * 2
+
+
+@pytest.mark.quick
+def test_keras_has_the_counts_that_a_backup_keeps():
+    for kind, names in keras_fit.CALLBACK_COUNTS.items():
+        classes = getattr(callbacks, kind).__mro__[:-1]
+        source = "".join(map(inspect.getsource, classes))
+        assert [name for name in names if f"self.{name} = " not in source] == [], kind
 
 
 def only_worker(rank, folder):

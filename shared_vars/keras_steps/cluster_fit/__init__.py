@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -53,7 +52,8 @@ def _fit(model: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
             stack.enter_context(sigterm.held_back(stopping.terminate))
         joined = [resuming.first, *callbacks, cleaner, resuming, stopping]
         if is_list:
-            stack.enter_context(_holding(given, joined, model))
+            stack.enter_context(keras_fit.calling_in_turn(given, joined))
+            given.set_model(model)
         else:
             call.set("callbacks", joined)
         history = stock(*call.args, **call.kwargs)
@@ -81,16 +81,3 @@ class _Call:
             self.args[self._names.index(name)] = value
         else:
             self.kwargs[name] = value
-
-
-@contextlib.contextmanager
-def _holding(given: Any, callbacks: list[Any], model: Any) -> Iterator[None]:
-    """Has a program's own `CallbackList` call other callbacks for a while, on the main thread."""
-    before = given.callbacks
-    given.callbacks = callbacks
-    given.set_model(model)
-    try:
-        with keras_fit.calling_in_turn(given):
-            yield
-    finally:
-        given.callbacks = before

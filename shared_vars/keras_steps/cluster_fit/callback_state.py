@@ -69,7 +69,7 @@ def _kind(callback: Any) -> str:
 
 
 def _names(callback: Any) -> list[str]:
-    """Not every release of Keras has all of them."""
+    """Some are made in `on_train_begin`, which a subclass may override."""
     return [name for name in keras_fit.CALLBACK_COUNTS[_kind(callback)] if hasattr(callback, name)]
 
 

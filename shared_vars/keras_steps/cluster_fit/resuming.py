@@ -22,7 +22,7 @@ from shared_vars.keras_steps import building
 from shared_vars.keras_steps.cluster_fit import backups, callback_state
 from shared_vars.keras_steps.cluster_fit.backups import Bookmark
 from shared_vars.keras_steps.cluster_fit.stopping import Flags
-from shared_vars.workers import state
+from shared_vars.workers import model_state
 from shared_vars.workers.peers import Peers
 
 _DOING = "starting fit"
@@ -88,7 +88,7 @@ class Resuming(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         model, mark = self.model, self._bookmark
-        state.take_chiefs(self._peers, model, keras_fit.optimizer_variables(model))
+        model_state.take_chiefs(self._peers, model, keras_fit.optimizer_variables(model))
         epoch = self._peers.exchange("epoch", keras_fit.restored_epoch(model), _DOING)[0]
         keras_fit.set_restored_epoch(model, epoch)
         self._first_epoch = epoch or self.initial_epoch

@@ -21,7 +21,7 @@ class Flags(NamedTuple):
     terminate: bool
 
 
-def agree(peers: Peers, mine: Flags, doing: str) -> Flags:
+def _agree(peers: Peers, mine: Flags, doing: str) -> Flags:
     """Each flag that any worker has raised."""
     everyone = peers.exchange("flags", mine, doing, patient=True)
     return Flags(*map(any, zip(*everyone)))
@@ -66,7 +66,7 @@ class Stopping(keras.callbacks.Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         heard, mine = self._bulletin.take_flags(), self._own_flags()
         if heard is None:  # A step that is written for replicas carries no message.
-            agreed = agree(self._peers, mine, "ending a step of fit")
+            agreed = _agree(self._peers, mine, "ending a step of fit")
         else:
             is_new = mine.stop and not heard and not self._bulletin.flags
             stops = bool(heard & 1) or (is_new and _all_stop_now(self._peers, self._bulletin.step))
@@ -74,7 +74,7 @@ class Stopping(keras.callbacks.Callback):
         self._obey(agreed)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._obey(agree(self._peers, self._own_flags(), "ending an epoch of fit"))
+        self._obey(_agree(self._peers, self._own_flags(), "ending an epoch of fit"))
 
     def _own_flags(self) -> Flags:
         self._stop |= bool(self.model.stop_training)

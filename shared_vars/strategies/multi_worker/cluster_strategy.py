@@ -14,7 +14,7 @@ from shared_vars._tf.classes import mix_in
 from shared_vars.rewrite.options import Mode
 from shared_vars.strategies import devices
 from shared_vars.strategies.mixin import StrategyMixin
-from shared_vars.strategies.multi_worker import hooks
+from shared_vars.strategies.multi_worker import cluster_overrides
 from shared_vars.workers import loopback, tf_config, watchdog
 from shared_vars.workers.peers import DEFAULT_TIMEOUT, Peers, peers_of
 from shared_vars.workers.roster import Roster
@@ -24,7 +24,7 @@ _LONGEST_WAIT_AT_EXIT = 5.0
 _NARROW_DTYPES = (tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16)
 
 
-class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
+class MultiWorkerMirroredStrategy(StrategyMixin, cluster_overrides.OneServerStrategy):
     """TensorFlow's class of this name, with checked sharing, the merged path and checked workers.
 
     Workers that build different models all get a `VariableMismatchError`. A worker that never
@@ -67,11 +67,11 @@ class MultiWorkerMirroredStrategy(StrategyMixin, hooks.OneServerStrategy):
         devices.warn_if_one_cpu(self, "For more workers, list them in `TF_CONFIG`.")
         if cluster.running_server() is not None:
             loopback.confine(cluster.running_server())
-        mix_in(self.extended, hooks.WithOwnScope)
+        mix_in(self.extended, cluster_overrides.WithOwnScope)
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
-            watchdog.watch(peers.roster, timeout, give_up_after)
-            hooks.agree_on_variables(self.extended, peers)
+            watchdog.watchdog_of(peers.roster).set_times(timeout, give_up_after)
+            cluster_overrides.agree_on_variables(self.extended, peers)
             atexit.register(peers.leave, min(timeout / 2, _LONGEST_WAIT_AT_EXIT))
             _require_equal_devices(peers, self.extended.worker_devices)
 

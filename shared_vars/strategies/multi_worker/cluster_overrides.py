@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """What our multi-worker strategy overrides in TensorFlow's: its server, variables and scope."""
 
 from __future__ import annotations

@@ -43,7 +43,9 @@ def take_chiefs(peers: Peers, model: Any, slots: Sequence[Any] = ()) -> None:
         if peers.roster.rank:
             shared[at].assign(value)
     for layer in layers:
-        if _derives_state(layer) and changed.intersection(map(id, layer.variables)):
+        # Normalization, for one, computes with tensors that it makes from its weights on loading.
+        derives_state = layer.built and hasattr(layer, "finalize_state")
+        if derives_state and changed.intersection(map(id, layer.variables)):
             layer.finalize_state()
     _require_equal_constants(peers, layers)
 
@@ -62,11 +64,6 @@ def _is_shared(variable: Any) -> bool:
     inner = _inner(variable)
     is_local = inner.synchronization == tf.VariableSynchronization.ON_READ
     return not is_local and (inner.dtype.is_numeric or inner.dtype.is_bool)
-
-
-def _derives_state(layer: Any) -> bool:
-    """Normalization, for one, computes with tensors that it makes from its weights on loading."""
-    return layer.built and hasattr(layer, "finalize_state")
 
 
 def _require_equal_constants(peers: Peers, layers: Sequence[Any]) -> None:
