@@ -18,7 +18,7 @@ from shared_vars.partition.programs.lowering import Schedule
 from shared_vars.partition.programs.nodes import CannotPartition
 from shared_vars.partition.programs.program import Exchange, Program, ProgramOptions
 from shared_vars.partition.programs.values import Need, Value
-from shared_vars.partition.rules import sharded
+from shared_vars.partition.rules import weights
 from shared_vars.partition.rules.state import Copies
 from shared_vars.variables import anchors, one_device
 
@@ -86,7 +86,7 @@ def _schedule(
     inputs = dealer.arguments(arguments)
     for outer, inner in zip(captured, graph.inputs[len(inputs) :]):
         if anchors.variable_of(outer) is not None:
-            inputs.append(sharded.captured(dealer.value([outer] * len(mesh.devices)), outer, inner))
+            inputs.append(weights.captured(dealer.value([outer] * len(mesh.devices)), outer, inner))
             continue
         is_changed = inner.dtype == tf.resource and any(
             func_graphs.writes(op, inner) for op in inner.consumers()

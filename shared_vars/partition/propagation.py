@@ -15,7 +15,7 @@ from shared_vars.partition.programs.layouts import WHOLE
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.program import Program
 from shared_vars.partition.programs.values import Value
-from shared_vars.partition.rules import RULES, containers, integers, sharded, signatures, state
+from shared_vars.partition.rules import RULES, containers, integers, signatures, state, weights
 
 
 def walk(
@@ -42,7 +42,7 @@ def _partition(node: Node) -> Sequence[Value]:
     if (update := updates.update_of(node.op)) is not None:
         updates.partition(node, update)
         return []
-    if (from_shards := sharded.partition(node)) is not None:
+    if (from_shards := weights.partition(node)) is not None:
         return from_shards
     entries = integers.evaluate(node)
     if entries is not None and all(isinstance(x, int) for array in entries for x in array.flat):

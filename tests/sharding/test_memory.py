@@ -59,12 +59,11 @@ def test_no_device_holds_a_whole_table(tmp_path):
 @pytest.fixture
 def always_gathers(monkeypatch):
     """A batch that is large enough for gathers would hide the weights among its activations."""
-    monkeypatch.setattr(tensor_parallel, "product", lambda node: None)
-    monkeypatch.setattr(tensor_parallel, "gradient", lambda node, cut: None)
+    monkeypatch.setattr(tensor_parallel._Costs, "of_leaves", lambda self, recipe: 0)
 
 
 @pytest.mark.usefixtures("always_gathers")
-@pytest.mark.parametrize(("dtype", "penalty"), [(None, None), ("mixed_bfloat16", "l2")])
+@pytest.mark.parametrize(("dtype", "penalty"), [(None, None), ("mixed_float16", "l2")])
 def test_weights_are_freed_after_each_use(dtype, penalty):
     options = {"use_bias": False, "dtype": dtype, "kernel_regularizer": penalty}
     with sharded(4).scope():

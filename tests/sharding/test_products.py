@@ -97,7 +97,7 @@ def every(cases):
     return lambda x, w: {name: case(x, w) for name, case in cases.items()}
 
 
-@pytest.mark.parametrize("rows", [1, 2, 6])
+@pytest.mark.parametrize("rows", [1, 2, pytest.param(6, marks=pytest.mark.soak)])
 def test_small_products_gather_no_weight(rows):
     assert "weight gather" not in compare(every(CASES), rows)
 
@@ -169,8 +169,7 @@ def test_a_loop_with_a_gradient_gathers_once():
     assert compare(step, 4).count("weight gather") == 1
 
 
-@pytest.mark.gpu_subset
-@pytest.mark.parametrize("rows", [2, 3])
+@pytest.mark.parametrize("rows", [pytest.param(2, marks=pytest.mark.gpu_subset), 3])
 def test_training_on_a_few_tokens_moves_no_weight(rows):
     def make(strategy):
         keras.utils.set_random_seed(0)
@@ -191,6 +190,36 @@ def test_training_on_a_few_tokens_moves_no_weight(rows):
     kinds = {x.kind for x in sharded().tracing_report().runs[-1].exchanges}
     assert not kinds & {"weight gather", "gradient to shards"}
     assert bytes_moved(ours, x[:rows], x[:rows])[0].sum() < 4 * ours.count_params() / 2
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_a_large_batch_sums_each_gradient_on_the_shards(dtype):
+    def make(strategy):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            dense = keras.layers.Dense(20, use_bias=False, dtype=dtype, kernel_regularizer="l2")
+            model = keras.Sequential([keras.Input((20,)), dense])
+            model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=False)
+        model.train_on_batch(numbers(100, 20), numbers(100, 20, seed=1))
+        return model.get_weights()
+
+    np.testing.assert_allclose(make(sharded()), make(ONE_DEVICE), atol=1e-3)
+    large = [x.kind for x in sharded().tracing_report().runs[-1].exchanges if x.shape == (20, 20)]
+    # One gather is for the product, and one for the penalty's value.
+    assert sorted(large) == ["gradient to shards", "weight gather", "weight gather"]
+
+
+def test_a_factor_and_a_gradient_of_unknown_rank():
+    with sharded().scope():
+        kernel, optimizer = keras.Variable(np.ones((3, 50), "f")), keras.optimizers.SGD(1.0)
+
+    def step(x):
+        hidden = tf.numpy_function(lambda y: y, [x], tf.float32)
+        product = tf.raw_ops.MatMul(a=hidden, b=kernel.value)
+        optimizer.apply([tf.numpy_function(lambda y: y, [product], tf.float32)], [kernel])
+
+    sharded().partition(step)(np.diag([1, 2, 3]).astype("f"))
+    assert_close([kernel.numpy()], [np.outer([0, -1, -2], np.ones(50))])
 
 
 def test_the_gradient_of_a_table_that_is_cut_by_columns():

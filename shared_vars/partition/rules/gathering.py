@@ -3,7 +3,7 @@
 - A read moves nothing. It gives a `Weight`, and so does a cheap op on one, such as a cast.
 - Each op that needs all of a `Weight` gets a copy of its own, which is freed when that op has run.
   So none is kept for the backward pass, or from one turn of a loop to the next.
-- TensorFlow starts every op as early as it can, so `_Queue` holds each gather back.
+- TensorFlow starts every op as early as it can, so `GatherQueue` holds each gather back.
 - A weight that is used after its variable has been written was gathered before the write.
 - A cond or a loop whose gradient keeps a weight would keep a copy for each turn. That weight is
   gathered once, before the outermost of them starts.
@@ -107,7 +107,7 @@ class Weight(Value):
             return super().get(layout, need)
         use = self.program, need.cause
         if use not in self._by_use:
-            recipe, queue = recipe_for([(self, None)], self.stored), _queue_of(self.program)
+            recipe, queue = recipe_for([(self, None)], self.stored), queue_of(self.program)
             joint, (tensor,) = gather(self.program, recipe, queue.use_before_last(), need.cause)
             if joint is not None:
                 queue.add(joint, tensor)
@@ -159,12 +159,15 @@ def recipe_for(wanted: Sequence[Item], stored: int) -> Recipe:
         size = value.shape_in(WHOLE).num_elements() or 0
         return value.layout is WHOLE and not value.gathered and size >= stored
 
-    return Recipe(wanted, lambda value: isinstance(value, Weight), is_large)
+    return Recipe(wanted, is_weight, is_large)
 
 
-def is_readable(value: Value, program: Program) -> bool:
-    """Whether `program` can take a recipe's leaf from the shards."""
-    return isinstance(value, Read) and value.is_current(program)
+def is_weight(value: Value) -> bool:
+    return isinstance(value, Weight)
+
+
+def largest_weight(node: Node) -> Weight:
+    return max((x for x in node.inputs if isinstance(x, Weight)), key=lambda x: x.stored)
 
 
 def whole_in(program: Program, value: Value, need: Need) -> Any:
@@ -181,7 +184,7 @@ def gather(
 
     Nothing of it is computed before all devices have computed `earlier`.
     """
-    reads: list[Any] = [x for x, _ in recipe.leaves if is_readable(x, program)]
+    reads = [x for x, _ in recipe.leaves if isinstance(x, Read) and x.is_current(program)]
     with program.building():
         known = {x: whole_in(program, x, Need(cause)) for x, _ in recipe.leaves if x not in reads}
         held = [x for x in known if x.dims and not x.is_constant]
@@ -224,12 +227,7 @@ def after(mesh: Any, tensors: ByDevice) -> Any:
     return tf.control_dependencies([y for x in tensors for y in on_each(mesh, tf.identity, x)])
 
 
-def summed(program: Program, reduction: Joint) -> None:
-    """Delays a later gather until this gradient is summed, so that gradients do not pile up."""
-    _queue_of(program).wait_for(program, reduction)
-
-
-class _Queue:
+class GatherQueue:
     """One program's gathers, in the order of their uses.
 
     A gather waits for the use before last, so it runs one layer ahead. In the backward pass it also
@@ -250,7 +248,7 @@ class _Queue:
     def use_before_last(self) -> list[Any]:
         """A result of the op that used the gather before last, if any."""
         results = (
-            next((x for op in tensor.consumers() for x in op.outputs if _is_number(x)), None)
+            next((x for op in tensor.consumers() for x in op.outputs if x.dtype.is_numeric), None)
             for tensor in reversed(self._given_out)
         )
         found = (x for x in results if x is not None)
@@ -259,7 +257,7 @@ class _Queue:
         return [] if result is None else [result]
 
     def wait_for(self, program: Program, reduction: Joint) -> None:
-        """Two gathers may run while the gradient is being summed. The next waits for the sum."""
+        """Delays the third gather after a gradient until that is summed, so that none pile up."""
         at = self._latest_gather_before(program, reduction) + 3
         if at < len(self._gathers):
             program.delay(self._gathers[at], reduction.outputs[0])
@@ -276,12 +274,8 @@ class _Queue:
         return latest[node]
 
 
-def _is_number(tensor: Any) -> bool:
-    return bool(tensor.dtype.is_floating or tensor.dtype.is_integer)
-
-
-def _queue_of(program: Program) -> _Queue:
-    program.gather_queue = program.gather_queue or _Queue()
+def queue_of(program: Program) -> GatherQueue:
+    program.gather_queue = program.gather_queue or GatherQueue()
     return program.gather_queue
 
 

@@ -97,7 +97,7 @@ class Recipe:
 def shape_of(item: Item) -> tf.TensorShape:
     """The shape of an item on any device."""
     value, slices = item
-    if slices is None:
+    if slices is None or value.dims is None:
         return value.shape_in(WHOLE)
     shape = value.shape_in(WHOLE).as_list()
     shape[slices.axis] = slices.lengths[0] if len(set(slices.lengths)) == 1 else None
@@ -108,8 +108,8 @@ def labels_of(node: Node) -> Signature | None:
     """How the axes of an op that a recipe may hold relate."""
     kind = node.op.type
     with contextlib.suppress(Unknown):
+        ranks = [node.rank(at) for at in range(len(node.inputs))]
         if kind in _ELEMENTWISE:
-            ranks = [node.rank(at) for at in range(len(node.inputs))]
             labels = letters(max(ranks))
             return Signature([labels[len(labels) - rank :] for rank in ranks], [labels])
         has_axes = kind in ("GatherV2", "Sum") and node.inputs[-1].is_constant

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -25,66 +25,63 @@ from shared_vars.partition.rules.gathering import ByDevice, Read, Weight, everyw
 from shared_vars.partition.rules.recipes import Item, Recipe, Slices
 from shared_vars.variables.cuts import Cut
 
+# A gradient that is summed only for one of these can as well be summed on the shards.
+_AFTER_SUM = ("AddN", "Cast", "Reshape", "Transpose")
+
 
 def product(node: Node) -> list[Value] | None:
     """The result of a product with a weight. None if the weight is better gathered."""
-    weight = max((x for x in node.inputs if isinstance(x, Weight)), key=lambda x: x.stored)
-    signature, at = recipes.labels_of(node), node.inputs.index(weight)
+    weight, signature = gathering.largest_weight(node), recipes.labels_of(node)
     if signature is None or weight.slices is None or len(node.inputs) != 2:
         return None
-    other, (output,) = node.inputs[1 - at], signature.outputs
-    own_labels, other_labels = signature.inputs[at], signature.inputs[1 - at]
-    label, count = own_labels[weight.slices.axis], len(weight.slices.lengths)
+    at, (output,) = node.inputs.index(weight), signature.outputs
+    other, label = node.inputs[1 - at], signature.inputs[at][weight.slices.axis]
     wanted = recipes.sliced_inputs(node, signature, label, weight.slices.lengths)
-    layout: Layout = WHOLE
-    if isinstance(other.layout, Split):
-        rows = other_labels[other.layout.axis]
-        if rows in own_labels or rows not in output or other_labels.count(rows) > 1:
-            return None
-        layout = Split(output.index(rows))
-    if wanted is None:
+    rows = signature.inputs[1 - at][other.layout.axis] if isinstance(other.layout, Split) else ""
+    if wanted is None or (
+        rows and ("".join(signature.inputs).count(rows), output.count(rows)) != (1, 1)
+    ):
         return None
-    lengths = {
-        x: dim
-        for labels, value in zip(signature.inputs, node.inputs)
-        for x, dim in zip(labels, value.dims or ())
-        if dim != 1
-    }
-    result = node.result(0, layout, None, Facts(tuple(lengths.get(x, 1) for x in output)))
+    pairs = zip("".join(signature.inputs), (*node.dims(0), *node.dims(1)))
+    lengths = {x: dim for x, dim in pairs if dim != 1}
+    facts = Facts(tuple(lengths.get(x, 1) for x in output))
+    result = node.result(0, Split(output.index(rows)) if rows else WHOLE, None, facts)
     axis = output.index(label) if label in output else None
+
     recipe = gathering.recipe_for(wanted, weight.stored)
     gathered = gathering.recipe_for([(weight, None)], weight.stored)
-    reads = [x for x, _ in gathered.leaves if isinstance(x, Read)]
-    costs = _Costs(node.program, guesses=node.program is not reads[0].anchor.program)
-    moved = costs.of_leaves(recipe)
-    if isinstance(layout, Split):
-        moved += costs.size(result) / (1 if axis is None else count)
-    else:  # One device adds the terms, and sends the sum back.
-        moved += costs.size(result) * (2 if axis is None else 1)
+    anchor = next(x.anchor for x, _ in gathered.leaves if isinstance(x, Read))
+    costs = _Costs(node.program, guesses=node.program is not anchor.program)
+    # A replica is sent only its own rows. A whole sum goes to one device and back.
+    joined, added = (1 / len(weight.slices.lengths), 1) if rows else (1, 2)
+    moved = costs.of_leaves(recipe) + costs.size(result) * (added if axis is None else joined)
     if moved >= costs.of_leaves(gathered):
         return None
     term = node.copy(_at_shards(node, recipe)).outputs[0]
-    result.keep(layout, _from_shards(node, term, axis, other, result))
+    result.keep(result.layout, _from_shards(node, term, axis, other, result))
     result.gathered = other.gathered
     return [result]
 
 
 def gradient(node: Node, cut: Cut) -> Any:
-    """Each device's shard of the gradient that is input 0. None if its terms are better summed."""
-    value, program = node.inputs[0], node.program
-    if value.layout is not PARTIAL or value.dims != cut.shape or program.options.workers > 1:
-        return None
+    """Each device's shard of the dense gradient that is input 0.
 
-    def is_repeated(x: Value) -> bool:
+    Either the replicas' terms are sent to the shards, or the factors of the products behind them.
+    """
+    value, is_alone = node.inputs[0], node.program.options.workers == 1
+
+    def is_after_sum(x: Value) -> bool:
+        has_penalty = any(isinstance(y, Weight) for y in x.origin.inputs)
+        return is_alone and x.origin.op.type in _AFTER_SUM and (x.layout is WHOLE or has_penalty)
+
+    def is_after_factors(x: Value) -> bool:
         """A batched product gives one gradient for each row, and a Sum adds those up."""
-        is_product = x.origin.op.type in recipes.PRODUCTS and isinstance(x.layout, Split)
-        return x.layout is PARTIAL or (is_product and x.likely_size() > value.likely_size())
+        is_batched = x.origin.op.type in recipes.PRODUCTS and x.likely_size() > value.likely_size()
+        return is_after_sum(x) or (is_alone and (x.layout is PARTIAL or is_batched))
 
     wanted = [(value, Slices(cut.axis, tuple(cut.lengths)))]
-    recipe = Recipe(wanted, lambda x: isinstance(x, Weight), is_repeated)
-    if _Costs(program).of_leaves(recipe) >= _Costs(program).size(value):
-        return None
-    return _at_shards(node, recipe, sums_rows=True)[0]
+    ways = [Recipe(wanted, gathering.is_weight, x) for x in (is_after_sum, is_after_factors)]
+    return _at_shards(node, min(ways, key=_Costs(node.program).of_leaves), is_gradient=True)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,57 +118,71 @@ def _is_shard(item: Item, program: Program) -> bool:
     return isinstance(value, Read) and value.is_current(program) and slices == value.slices
 
 
-def _at_shards(node: Node, recipe: Recipe, sums_rows: bool = False) -> list[Any]:
-    """Each device's own tensors of a recipe. With `sums_rows`, borrowed rows are left out."""
-    program, known = node.program, {}
-    reads: list[Any] = []
-    sent: dict[Item, int | None] = {}  # With the axis along which it is split among the replicas.
-    for item in recipe.leaves:
-        value, slices = item
-        if _is_shard(item, program):
-            reads.append(item)
-        elif isinstance(value.layout, Split) and not (slices and slices.axis == value.layout.axis):
-            tensor, sent[item] = value.get(value.layout, node.need), value.layout.axis
-            known[item] = real_rows(program, tensor, value.layout.axis) if sums_rows else tensor
+def _at_shards(node: Node, recipe: Recipe, is_gradient: bool = False) -> list[Any]:
+    """Each device's own tensors of a recipe. A gradient's leave out borrowed rows."""
+    program, known, traffic = node.program, {}, []
+    reads: list[Any] = [x for x in recipe.leaves if _is_shard(x, program)]
+    sent: dict[Item, Layout] = {}
+    for item in (x for x in recipe.leaves if x not in reads):
+        (value, slices), layout = item, item[0].layout
+        if isinstance(layout, Split) and not (slices and slices.axis == layout.axis):
+            tensor = value.get(layout, node.need)
+            known[item] = real_rows(program, tensor, layout.axis) if is_gradient else tensor
+        elif layout is PARTIAL and slices and is_gradient and program.options.workers == 1:
+            known[item] = value.get(layout, node.need)
         else:
-            known[item] = gathering.whole_in(program, value, node.need)
-            if slices or (value.dims and not value.is_constant):
-                sent[item] = None
+            known[item], layout = gathering.whole_in(program, value, node.need), WHOLE
+        if layout is not WHOLE:
+            kind = "gradient to shards" if layout is PARTIAL else "input to shards"
+            traffic.append(Traffic(kind, node.op, value.dtype, value.shape_in(WHOLE)))
+        if slices or (value.dims and not value.is_constant):
+            sent[item] = layout
 
     def run(mesh: Any, inputs: ByDevice) -> ByDevice:
         # The shards wait, or every layer's would be unpacked at the start of the step.
-        with gathering.after(mesh, inputs):
+        with gathering.after(mesh, inputs if reads else []):
             shards = [value.anchor.read_shards() for value, _ in reads]
             return shards + [_deal(mesh, x, item[1], sent[item]) for item, x in zip(sent, inputs)]
 
     def shape_of(item: Item) -> Any:
-        lengths = list(recipes.shape_of(item))
-        if (axis := sent.get(item)) is not None:
-            copies = program.share.replicas // program.options.workers
-            held = item[0].shape_in(Split(axis))[axis]
-            lengths[axis] = held and held * copies
-        return lengths
+        shape, layout = recipes.shape_of(item), sent.get(item)
+        if not isinstance(layout, Split):
+            return shape
+        held, copies = item[0].shape_in(layout)[layout.axis], program.share.replicas
+        rows = held and held * copies // program.options.workers
+        return [rows if at == layout.axis else x for at, x in enumerate(shape)]
 
-    split = [value for (value, _), axis in sent.items() if axis is not None]
-    traffic = [Traffic("input to shards", node.op, x.dtype, x.shape_in(WHOLE)) for x in split]
-    joint = Joint([known[x] for x in sent], run, traffic=traffic)
-    items = [*reads, *sent]
+    joint, items = Joint([known[x] for x in sent], run, traffic=traffic), [*reads, *sent]
     known.update(zip(items, program.add(joint, [(x[0].dtype, shape_of(x)) for x in items])))
     program.order(joint, [value.anchor for value, _ in reads], ())
+    if is_gradient:
+        gathering.queue_of(program).wait_for(program, joint)
     return recipe.build(known)
 
 
-def _deal(mesh: Any, tensors: list[Any], slices: Slices | None, rows_axis: int | None) -> list[Any]:
-    """For each device its slice, or all, of a tensor that is whole or split along `rows_axis`."""
-    if slices is None and rows_axis is None:
+def _deal(mesh: Any, tensors: list[Any], slices: Slices | None, layout: Any) -> list[Any]:
+    """For each device its slice, or all, of a value whose tensors are in `layout`."""
+    if slices is None and layout is WHOLE:
         return on_each(mesh, tf.identity, tensors)
-    join = functools.partial(tf.concat, axis=rows_axis)
     if slices is None:
-        return everywhere(mesh, join, tensors)
-    pieces = on_each(mesh, lambda x: tf.split(x, list(slices.lengths), slices.axis), tensors)
-    if rows_axis is None:
-        return [own[at] for at, own in enumerate(pieces)]
-    return on_each(mesh, join, list(zip(*pieces)))
+        return everywhere(mesh, functools.partial(tf.concat, axis=layout.axis), tensors)
+    split = functools.partial(tf.split, num_or_size_splits=[*slices.lengths], axis=slices.axis)
+    if layout is WHOLE:
+        return own_pieces(mesh, split, tensors)
+    join = tf.add_n if layout is PARTIAL else functools.partial(tf.concat, axis=layout.axis)
+    return all_to_all(mesh, split, join, tensors)
+
+
+def own_pieces(mesh: Any, split: Callable[[Any], Any], copies: Sequence[Any]) -> list[Any]:
+    """Each device's piece of its copy. If all have one tensor, it is cut where it is."""
+    if len({tuple(map(id, tf.nest.flatten(x))) for x in copies}) == 1:
+        return on_each(mesh, split, copies[:1])[0]
+    return [pieces[at] for at, pieces in enumerate(on_each(mesh, split, copies))]
+
+
+def all_to_all(mesh: Any, split: Any, join: Any, tensors: Sequence[Any]) -> list[Any]:
+    """Each device splits its tensor, sends each other device a piece, and joins what it gets."""
+    return on_each(mesh, join, list(zip(*on_each(mesh, split, tensors))))
 
 
 def _from_shards(node: Node, term: Any, axis: int | None, other: Value, result: Value) -> Any:
@@ -185,8 +196,7 @@ def _from_shards(node: Node, term: Any, axis: int | None, other: Value, result: 
         if layout is WHOLE:
             return [everywhere(mesh, combine, inputs[0])]
         lengths = inputs[1] if len(inputs) > 1 else len(mesh.devices)
-        pieces = on_each(mesh, lambda x: tf.split(x, lengths, layout.axis), inputs[0])
-        return [on_each(mesh, combine, list(zip(*pieces)))]
+        return [all_to_all(mesh, lambda x: tf.split(x, lengths, layout.axis), combine, inputs[0])]
 
     inputs = [term]
     if isinstance(other.layout, Split) and other.shape_in(other.layout)[other.layout.axis] is None:

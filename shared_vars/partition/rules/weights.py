@@ -6,18 +6,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import func_graphs, graph_pieces
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Layout, Split
+from shared_vars.partition.programs.layouts import PARTIAL, WHOLE, Split
 from shared_vars.partition.programs.nodes import CannotPartition, Node
 from shared_vars.partition.programs.program import Joint, Traffic
 from shared_vars.partition.programs.values import Value
-from shared_vars.partition.rules import gathering, recipes, tensor_parallel
+from shared_vars.partition.rules import gathering, recipes, shard_updates, tensor_parallel
 from shared_vars.partition.rules.gathering import Anchor, ByDevice, Read, Weight, on_each
 from shared_vars.partition.rules.recipes import Slices
 from shared_vars.variables import anchors
@@ -59,8 +58,7 @@ def partition(node: Node) -> list[Value] | None:
         return _reduce_to_shards(node)
     if kind.endswith(gathering.PASS_HANDLES_ON):
         return None
-    if any(isinstance(x, Weight) for x in node.inputs):
-        node.inputs = [x.used_in(node.program) if isinstance(x, Weight) else x for x in node.inputs]
+    node.inputs = [x.used_in(node.program) if isinstance(x, Weight) else x for x in node.inputs]
     anchor = next((x for x in node.inputs if isinstance(x, Anchor)), None)
     if anchor is None or kind == "Assert":
         return _from_weight(node) if any(isinstance(x, Weight) for x in node.inputs) else None
@@ -73,6 +71,8 @@ def partition(node: Node) -> list[Value] | None:
     if kind == "VariableShape":
         shape = tf.constant(anchor.variable.cut.shape, node.op.outputs[0].dtype)
         return [node.result(0, WHOLE, shape)]
+    if (results := shard_updates.update(node)) is not None:
+        return results
     raise CannotPartition(
         f"it runs {kind} on the handle of {anchor.variable.name}, which is sharded"
     )
@@ -95,7 +95,7 @@ def _from_weight(node: Node) -> list[Value] | None:
 
 def _derived(node: Node) -> list[Value] | None:
     """A cheap function of weights and of small tensors is a weight."""
-    largest = max((x for x in node.inputs if isinstance(x, Weight)), key=lambda x: x.stored)
+    largest = gathering.largest_weight(node)
     if (node.op.outputs[0].shape.num_elements() or 0) * 4 < largest.stored:
         return None
     if node.op.type == "Mul":
@@ -229,7 +229,8 @@ def _slice_rows(node: Node) -> list[Value] | None:
 
 def _assign(node: Node, anchor: Anchor) -> list[Value]:
     def run(mesh: Any, inputs: ByDevice) -> ByDevice:
-        anchor.variable.write_shards(_own_shards(mesh, anchor.variable.cut, inputs[0]))
+        variable = anchor.variable
+        variable.write_shards(tensor_parallel.own_pieces(mesh, variable.cut.split, inputs[0]))
         return []
 
     joint = Joint([node.whole(1)], run)
@@ -243,42 +244,33 @@ def _reduce_to_shards(node: Node) -> list[Value]:
 
     The results are labelled whole, so that they reach the update with no further exchange.
     """
-    *values, described = node.inputs
-    axis, count, *shape = node.ints(len(values))
-    cut, program, is_sparse = Cut(tuple(shape), axis, count), node.program, len(values) == 2
-    if not is_sparse and (own := tensor_parallel.gradient(node, cut)) is not None:
-        return [Value(program, own.dtype, Facts(), WHOLE, own), described]
-    spread: Layout = Split(0) if is_sparse else PARTIAL
-    is_direct = program.options.workers == 1 and all(x.layout == spread for x in values)
-    tensors = [x.get(spread if is_direct else WHOLE, node.need) for x in values]
-    if is_direct and is_sparse:
+    axis, count, *shape = node.ints(len(node.inputs) - 1)
+    cut = Cut(tuple(shape), axis, count)
+    is_sparse = len(node.inputs) == 3
+    tensors = _rows_to_shards(node, cut) if is_sparse else [tensor_parallel.gradient(node, cut)]
+    return [*(Value(node.program, x.dtype, Facts(), WHOLE, x) for x in tensors), node.inputs[-1]]
+
+
+def _rows_to_shards(node: Node, cut: Cut) -> list[Any]:
+    """The values and the indices of a sparse gradient, for each shard."""
+    program, given = node.program, node.inputs[:2]
+    is_split = program.options.workers == 1 and all(x.layout == Split(0) for x in given)
+    tensors = [x.get(Split(0) if is_split else WHOLE, node.need) for x in given]
+    if is_split:
         tensors = [tensor_parallel.real_rows(program, x, 0) for x in tensors]
 
-    def run(mesh: Any, inputs: ByDevice) -> ByDevice:
-        given = [*map(tf.IndexedSlices, *inputs)] if is_sparse else inputs[0]
-        is_on_one_device = all(x is each[0] for each in inputs for x in each)
-        if is_direct:
-            own = on_each(mesh, _total, list(zip(*on_each(mesh, cut.split, given))))
-        elif is_on_one_device:
-            (own,) = on_each(mesh, cut.split, given[:1])
-        else:
-            own = _own_shards(mesh, cut, given)
-        return [[x.values for x in own], [x.indices for x in own]] if is_sparse else [own]
+    def split(pair: Any) -> list[Any]:
+        return [(x.values, x.indices) for x in cut.split(tf.IndexedSlices(*pair))]
 
-    sent = tf.TensorShape([None, *shape[1:]] if is_sparse else shape)
-    traffic = [Traffic("gradient to shards", node.op, values[0].dtype, sent)]
-    joint = Joint(tensors, run, traffic=traffic if is_direct else ())
-    results = program.add(joint, [(x.dtype, None) for x in tensors])
-    gathering.summed(program, joint)
-    return [*(Value(program, x.dtype, Facts(), WHOLE, x) for x in results), described]
+    def join(pairs: Any) -> list[Any]:
+        return [tf.concat(x, 0) for x in zip(*pairs)]
 
+    def run(mesh: Any, inputs: ByDevice) -> Any:
+        pairs = list(zip(*inputs))
+        if is_split:
+            return list(zip(*tensor_parallel.all_to_all(mesh, split, join, pairs)))
+        return list(zip(*tensor_parallel.own_pieces(mesh, split, pairs)))
 
-def _total(terms: Sequence[Any]) -> Any:
-    if not isinstance(terms[0], tf.IndexedSlices):
-        return tf.add_n(terms)
-    values, rows = [x.values for x in terms], [x.indices for x in terms]
-    return tf.IndexedSlices(tf.concat(values, 0), tf.concat(rows, 0))
-
-
-def _own_shards(mesh: Any, cut: Cut, wholes: Sequence[Any]) -> list[Any]:
-    return [shards[at] for at, shards in enumerate(on_each(mesh, cut.split, wholes))]
+    shape = tf.TensorShape([None, *cut.shape[1:]])
+    traffic = [Traffic("gradient to shards", node.op, given[0].dtype, shape)] * is_split
+    return program.add(Joint(tensors, run, traffic=traffic), [(x.dtype, None) for x in tensors])
