@@ -200,3 +200,22 @@ def test_the_default_graph_is_reset_in_the_scope():
     with mirrored().scope():
         tf.compat.v1.reset_default_graph()
     assert not tf.distribute.has_strategy() and not hasattr(tf.Variable(0.0), "values")
+
+
+@pytest.mark.parametrize("options", [{}, {"shard": True}, {"step_written_for": "replicas"}])
+def test_a_model_with_state_that_is_loaded_before_the_scope(options, tmp_path):
+    """Each replica would take its own batch statistics and masks, so that model has none."""
+    layers = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.5, seed=1)]
+    layers = [] if "step_written_for" in options else layers
+    saved = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1)])
+    saved.compile("adam", "mse")
+    saved.save(tmp_path / "model.keras")
+
+    def trained(strategy):
+        model = keras.saving.load_model(tmp_path / "model.keras")
+        with strategy.scope():
+            optimizer = keras.optimizers.AdamW(0.05, use_ema=True, gradient_accumulation_steps=2)
+            model.compile(optimizer, "mse")
+        return [*fit(model).get_weights(), model.predict(X, verbose=0)]
+
+    assert_same(trained(mirrored(**options)), trained(ONE_DEVICE))

@@ -1,6 +1,6 @@
 """Private modules of TensorFlow, for features that subclass or drive its machinery."""
 
-from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import distribute_lib, values
 from tensorflow.python.eager import context, lift_to_graph, record
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import auto_control_deps_utils, func_graph
@@ -20,4 +20,5 @@ __all__ = [
     "record",
     "resource_variable_ops",
     "saveable_object",
+    "values",
 ]

@@ -46,6 +46,10 @@ def backing(variable: Any) -> tf.Variable:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
+def set_backing(variable: Any, value: tf.Variable) -> None:
+    variable._value = value
+
+
 def strategy_of(optimizer: Any) -> Any:
     """The strategy in whose scope the optimizer was made. None until its constructor has ended."""
     return vars(optimizer).get("_distribution_strategy")

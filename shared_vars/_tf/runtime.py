@@ -47,10 +47,15 @@ def local_devices() -> frozenset[str]:
     return frozenset(name for name in context.context().devices() if name.startswith(task + "/"))
 
 
-def plain_variable(value: Any) -> Any:
-    """A variable on the host that no creator or strategy sees."""
-    with tf.device(None), tf.device("CPU:0"):
-        return resource_variable_ops.ResourceVariable(value, trainable=False)
+def plain_variable(value: Any, device: str = "CPU:0", **arguments: Any) -> Any:
+    """A variable on one device that no creator or strategy sees. By default it is not trainable."""
+    with tf.device(None), tf.device(device):
+        return resource_variable_ops.ResourceVariable(value, **{"trainable": False, **arguments})
+
+
+def assign_here(variable: Any, value: Any) -> None:
+    """Sets the current device's copy alone, whatever the variable's aggregation."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
 def auto_clustering() -> bool:

@@ -10,12 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import keras_optimizers
+from shared_vars._tf import keras_optimizers, runtime
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import layout, reasons, storage
 from shared_vars.optimizers.plan import Candidate, PackingOptions, Plan, make_plan
 from shared_vars.optimizers.slot_views import SlotView
-from shared_vars.variables import virtual
 
 
 class Packer:
@@ -79,7 +78,7 @@ class Packer:
         before = len(keras_optimizers.state(optimizer))
         with contextlib.ExitStack() as stack:
             if owned:
-                stack.enter_context(virtual.unmirrored())
+                stack.enter_context(tf.variable_creator_scope(_on_host))
             if reasons.any_sharded(variables):  # A slot may start as a copy of its whole variable.
                 stack.enter_context(tf.device("CPU:0"))
             build()
@@ -133,6 +132,13 @@ class Packer:
         rows = keras_optimizers.slots(optimizer)
         self.stores = [storage.Store(optimizer, unit, rows, move=move) for unit in plan]
         storage.mirror(optimizer, [v for v, old in zip(movable, former) if backing(v) is old()])
+
+
+def _on_host(next_creator: Any, **arguments: Any) -> tf.Variable:
+    """Makes a slot that is about to move to its owner."""
+    names = ("trainable", "name", "dtype", "shape", "aggregation")
+    kept: dict[str, Any] = {x: arguments.get(x) for x in names}
+    return runtime.plain_variable(arguments["initial_value"], **kept)
 
 
 def nbytes(variable: tf.Variable) -> int:

@@ -74,6 +74,8 @@ class SlotView(VirtualVariable):
             self._write_storage(value)
 
     def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
+        """What `strategy.extended.update` does for this variable."""
+
         def on_device(_: Any, /, *args: Any, **kwargs: Any) -> Any:
             return fn(self, *args, **kwargs)
 

@@ -8,12 +8,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shared_vars._tf import autograph, classes, keras_optimizers
-from shared_vars.variables import virtual
+
+
+def with_value(like: Any, value: Any = None) -> Any:
+    """Another Keras variable with the settings of `like`, which reads and writes `value`."""
+    value = like._value if value is None else value
+    variable: Any = object.__new__(type(like))
+    shape = tuple(value.shape)
+    vars(variable).update(
+        vars(like), _value=value, _shape=shape, _ndim=len(shape), _dtype=value.dtype.name
+    )
+    return variable
 
 
 def as_keras(optimizer: Any, value: Any) -> Any:
     """A Keras variable that reads and writes `value`, and that nothing tracks."""
-    return virtual.with_value(optimizer._iterations, value)
+    return with_value(optimizer._iterations, value)
 
 
 class Trained(NamedTuple):

@@ -14,12 +14,12 @@ from typing import Any, cast
 
 import tensorflow as tf
 
-from shared_vars._tf import keras_optimizers
+from shared_vars._tf import keras_optimizers, runtime
 from shared_vars._tf.keras_optimizers import backing
 from shared_vars.optimizers import layout, reasons, stand_ins
 from shared_vars.optimizers.plan import Unit
 from shared_vars.optimizers.slot_views import SlotView
-from shared_vars.variables import keras_weights, virtual
+from shared_vars.variables import keras_weights
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable, host_of
 
@@ -119,10 +119,10 @@ class Store:
         """Fills the copies on the current device, before their update."""
         if self.unit.is_shard:
             pieces = self.cut.split(tf.convert_to_tensor(self._values[0]))
-            virtual.assign_here(backing(self.target), pieces[self.unit.owner or 0])
+            runtime.assign_here(backing(self.target), pieces[self.unit.owner or 0])
             return
         for vector, members in self._copied:
-            virtual.assign_here(vector, self.layout.join(list(map(backing, members))))
+            runtime.assign_here(vector, self.layout.join(list(map(backing, members))))
 
     def unload(self) -> None:
         """Passes a bucket's vectors on to its variables on the current device, after its update."""
@@ -134,7 +134,7 @@ class Store:
         if self.unit.is_bucket:
             self._split_into(value, self._values)
         else:
-            virtual.assign_here(self._values[0], value)
+            runtime.assign_here(self._values[0], value)
 
     def resources(self) -> list[tf.Variable]:
         """Every variable that an update of this unit uses. A sharded one stands for its shards."""
@@ -170,22 +170,22 @@ class Store:
 
     def _split_into(self, vector: tf.Tensor, variables: Sequence[Any]) -> None:
         for variable, value in zip(variables, self.layout.split(vector)):
-            virtual.assign_here(backing(variable), value)
+            runtime.assign_here(backing(variable), value)
 
     def _move_to_owner(self, slot: Any) -> Any:
         if slot is None or self.unit.owner is None:
             return slot
         if self.is_sharded and slot.shape == self._values[0].shape:
-            return virtual.with_value(slot, self._shard(slot, self._values[0].cut))
+            return stand_ins.with_value(slot, self._shard(slot, self._values[0].cut))
         storage = self._new_variable(backing(slot).name, lambda: backing(slot).read_value())
-        kept = virtual.with_value(slot, storage)
+        kept = stand_ins.with_value(slot, storage)
         self._replace_with_view(slot, storage, None)
         return kept
 
     def _replace_with_view(self, slot: Any, storage: tf.Variable, span: range | None) -> None:
         name, shape = backing(slot).name, tuple(slot.shape)
         view = SlotView(storage, span, shape, name, self.unit.owner, self._strategy)
-        virtual.set_value_variable(slot, view)
+        keras_optimizers.set_backing(slot, view)
 
     def _new_vector(self, name: str, slots: Sequence[Any]) -> tf.Variable:
         return self._new_variable(f"packed_{name.strip('_')}", lambda: self.layout.join(slots))
@@ -194,7 +194,7 @@ class Store:
         name = name.partition(":")[0]
         if self.unit.owner is not None:
             device = self._strategy.extended.worker_devices[self.unit.owner]
-            return virtual.plain_variable(initial_value, name, device)
+            return runtime.plain_variable(lambda: tf.identity(initial_value()), device, name=name)
         with tf.device(self._values[0].device):
             value = initial_value()
         with self._strategy.scope(), self._strategy.extended.colocate_vars_with(self._values[0]):
@@ -218,4 +218,4 @@ def mirror(optimizer: Any, variables: Sequence[Any]) -> None:
                 name=old.name.partition(":")[0],
                 aggregation=old.aggregation,
             )
-        virtual.set_value_variable(variable, new)
+        keras_optimizers.set_backing(variable, new)

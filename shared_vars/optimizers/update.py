@@ -21,7 +21,6 @@ from shared_vars.optimizers.reduction import Recipient
 from shared_vars.optimizers.slot_views import EmptyVariable
 from shared_vars.optimizers.stand_ins import Trained
 from shared_vars.optimizers.storage import Store
-from shared_vars.variables import virtual
 
 
 class Update:
@@ -132,7 +131,7 @@ class Update:
         if not store.unit.is_bucket:
             decays = keras_optimizers.decays(self._optimizer, store.variable)
             return Trained(store.target, store.unit.members[0], store.slots, decays)
-        return Trained(virtual.with_value(store.target), None, store.slots, store.decays)
+        return Trained(stand_ins.with_value(store.target), None, store.slots, store.decays)
 
     def _entry_of_member(self, recipient: Recipient) -> Trained:
         """A member of a bucket, with views of the bucket's slots for its own."""
@@ -212,8 +211,9 @@ class Update:
         store, kept = recipient.store, []
         alone = store.unit.is_bucket and not recipient.joined
         if alone:
-            member = store.member(recipient.indices[0], store.target)
-            variable = virtual.with_identity_of(member, backing(entry.variable))
+            variable = store.member(recipient.indices[0], store.target)
+            # The optimizer finds a variable's slots by this.
+            variable._unique_id = backing(entry.variable)._unique_id  # noqa: SLF001
         elif recipient.joined and len(recipient.indices) < len(store.variables):
             vectors = [variable, *map(backing, keras_optimizers.of_the_rule(store.slots))]
             kept = [(vector, tf.identity(vector)) for vector in vectors]

@@ -191,12 +191,13 @@ class _MirroredStrategy:
         variable_copies.require_trainable(self._container_strategy(), var)
         is_for_one = one_device.is_tracing(self._container_strategy())
         index = 0 if is_for_one else distribute.only_device()
-        if index is None and isinstance(var, VirtualVariable):
+        if index is None and hasattr(type(var), "update"):  # A slot's view.
             return var.update(fn, args, kwargs, group)
         if index is None and isinstance(var, tf.distribute.DistributedValues):
             return super()._update(var, fn, args, kwargs, group)  # type: ignore[misc]
         args, kwargs = distribute.select(index or 0, (args, kwargs))
         result = fn(distribute.copy_on(index or 0, var), *args, **kwargs)
+        result = None if result is var else result  # Callers would read it to wait for it.
         return result if group else [result]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars._tf import runtime
 from shared_vars._tf.internals import (
     auto_control_deps_utils,
     context,
@@ -28,7 +29,7 @@ def new_anchor(variable: Any, host: str) -> Any:
     """
     with tf.device(host):
         unset = tf.raw_ops.Empty(shape=list(variable.shape), dtype=tf.uint8)
-        handle = resource_variable_ops.ResourceVariable(unset, trainable=False).handle
+        handle = runtime.plain_variable(unset, host).handle
         like = resource_variable_ops.UninitializedVariable(shape=unset.shape, dtype=variable.dtype)
     handle._handle_data = like.handle._handle_data
     link(handle, variable)

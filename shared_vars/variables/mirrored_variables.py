@@ -4,7 +4,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +12,7 @@ import tensorflow as tf
 from shared_vars._tf import autograph, distribute, func_graphs, runtime
 from shared_vars._tf.classes import added, mix_in
 from shared_vars._tf.internals import distribute_lib
-from shared_vars.variables import one_device, scopes
+from shared_vars.variables import one_device
 from shared_vars.variables.virtual import VirtualVariable
 
 _READS = ("value", "read_value", "is_initialized", "_as_graph_element", "_dense_var_to_tensor")
@@ -58,10 +57,7 @@ class _Mirrored:
     @added
     def _distribute_strategy(self) -> Any:
         """A strategy that is made again for the same devices takes the variable for its own."""
-        is_checked = sys._getframe(1).f_code.co_name == "variable_created_in_scope"
-        if is_checked and not tf.distribute.has_strategy() and one_device.current() is not None:
-            return None  # In a step, tf_keras's optimizers ask the default strategy.
-        return scopes.in_charge(self._made_by)
+        return one_device.strategy_for_caller(self._made_by)
 
     @_distribute_strategy.setter
     def _distribute_strategy(self, strategy: Any) -> None:
@@ -99,18 +95,6 @@ class _Mirrored:
     def set_shape(self: Any, shape: Any) -> None:
         for copy in self.values:
             copy.set_shape(shape)
-
-    @added
-    def __int__(self: Any) -> int:
-        return int(self.numpy())
-
-    @added
-    def __float__(self: Any) -> float:
-        return float(self.numpy())
-
-    @added
-    def __complex__(self: Any) -> complex:
-        return complex(self.numpy())
 
 
 class _AllCopies(VirtualVariable):
@@ -163,6 +147,8 @@ def _method(name: str) -> Any:
 
 for _name in (*_READS, *_ASSIGNMENTS, *_SCATTERS, *_OTHER_WRITES):
     setattr(_Mirrored, _name, _method(_name))
+for _kind in (int, float, complex):
+    setattr(_Mirrored, f"__{_kind.__name__}__", added(lambda self, kind=_kind: kind(self.numpy())))
 
 
 def _is_traced_for_one(variable: Any) -> bool:
@@ -188,9 +174,6 @@ class _ListsMirroredVariables:
 
 
 def _each_once(copies: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple({id(each): each for each in map(_mirrored_or_self, copies)}.values())
-
-
-def _mirrored_or_self(variable: Any) -> Any:
-    container = func_graphs.container_of(variable)
-    return container if isinstance(container, _Mirrored) else variable
+    pairs = ((x, func_graphs.container_of(x)) for x in copies)
+    found = (whole if isinstance(whole, _Mirrored) else copy for copy, whole in pairs)
+    return tuple({id(x): x for x in found}.values())

@@ -169,6 +169,16 @@ def is_tracing(strategy: Any) -> bool:
     return mode is not None and mode.is_traced and scopes.are_alike(mode.real_strategy, strategy)
 
 
+def strategy_for_caller(strategy: Any) -> Any:
+    """For a variable's `_distribute_strategy` property, given the strategy that made it."""
+    frame: Any = sys._getframe(2)
+    frame = frame.f_back if frame.f_code.co_name == "__getattr__" else frame
+    is_checked = frame.f_code.co_name == "variable_created_in_scope"
+    if is_checked and not tf.distribute.has_strategy() and current() is not None:
+        return None  # In a step, tf_keras's optimizers want it to be the default strategy's.
+    return strategy and scopes.in_charge(strategy)
+
+
 def scope_unless_in_one(strategy: Any) -> contextlib.AbstractContextManager[Any]:
     """The strategy's scope, for code that runs outside every scope and every step."""
     is_in_one = tf.distribute.has_strategy() or current() is not None

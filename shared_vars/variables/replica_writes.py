@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute
+from shared_vars._tf import distribute, runtime
 from shared_vars.variables import scopes, virtual
 
 # By strategy, a weak reference to each `ReplicaWrites`, in the order in which they were made.
@@ -40,7 +40,9 @@ class ReplicaWrites:
             zeros = functools.partial(tf.zeros, [0] * len(shape), dtype)
             devices = view.strategy.extended.worker_devices
             with tf.init_scope():
-                return [virtual.plain_variable(zeros, "written", x, shape) for x in devices]
+                return [
+                    runtime.plain_variable(zeros, x, name="written", shape=shape) for x in devices
+                ]
 
         self._copies = on_each_device([None], view.dtype)
         self._pending = on_each_device([], tf.int64)  # 1 while the copy holds an unstored write.

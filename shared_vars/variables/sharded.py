@@ -95,12 +95,6 @@ class SplitVariable(virtual.VirtualVariable):
             with self._on_host_unless_placed():
                 self.write_shards(self.cut.split(value))
 
-    def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
-        args, kwargs = distribute.select(0, (args, kwargs))
-        result = fn(self, *args, **kwargs)
-        result = None if result is self else result  # Callers would read it to wait for it.
-        return result if group else [result]
-
     def checked(self, value: Any) -> tf.Tensor:
         with self._on_host_unless_placed():
             return super().checked(value)
@@ -122,7 +116,7 @@ class SplitVariable(virtual.VirtualVariable):
     def write_shards(self, values: Sequence[tf.Tensor]) -> None:
         for shard, value in zip(self.shards, values):
             with tf.device(shard.device):
-                virtual.assign_here(shard, value)
+                runtime.assign_here(shard, value)
 
     def look_up(self, ids: tf.Tensor) -> tf.Tensor:
         """These rows, on the current device. Each crosses once, however often it is asked for."""
@@ -143,7 +137,7 @@ class SplitVariable(virtual.VirtualVariable):
         return handle is self._anchor
 
     def _new_shard(self, value: tf.Tensor, name: str, device: str) -> tf.Variable:
-        shard = virtual.plain_variable(lambda: value, name, device)
+        shard = runtime.plain_variable(lambda: tf.identity(value), device, name=name)
         anchors.link(shard.handle, self)
         return shard
 

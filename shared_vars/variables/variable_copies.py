@@ -71,18 +71,17 @@ def read_on_each_device(extended: Any, value: Any) -> Any:
     """For a view, what each replica would read of it. Any other value is returned as it is."""
     if not isinstance(value, VirtualVariable):
         return value
-    parts = []
+    tensors = []
     for index in range(len(extended.worker_devices)):
         with distribute.as_device(extended._container_strategy(), index):
-            parts.append(tf.identity(value.read()))
-    return distribute.per_replica(parts) if len(parts) > 1 else parts[0]
+            tensors.append(tf.identity(value.read()))
+    return distribute.per_replica(tensors) if len(tensors) > 1 else tensors[0]
 
 
 def unwrapped(variable: Any) -> Any:
     """The variable inside one of tf_keras's mixed-precision wrappers, or else the argument."""
-    return (
-        vars(variable).get("_variable", variable) if isinstance(variable, tf.Variable) else variable
-    )
+    is_variable = isinstance(variable, tf.Variable)
+    return vars(variable).get("_variable", variable) if is_variable else variable
 
 
 def _storage(variable: Any) -> Any:

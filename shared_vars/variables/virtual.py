@@ -1,19 +1,24 @@
 # ruff: noqa: SLF001
-"""What TensorFlow and Keras privately ask of a variable, for variables that are views."""
+"""All of a plain variable's members, for a variable whose value is kept in other ones."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+import functools
+import operator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf.internals import context, resource_variable_ops, saveable_object
-from shared_vars.variables import scopes
+from shared_vars._tf import runtime
+from shared_vars._tf.internals import context, saveable_object, values
+from shared_vars.variables import one_device, scopes
 
 _VALUE_KEY = "VARIABLE_VALUE"
+_AS_STORAGE = (
+    *("aggregation", "device", "dtype", "synchronization", "trainable", "is_initialized"),
+    *("create", "eval", "graph", "initial_value", "initializer", "op", "to_proto"),
+)
 
 
 class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
@@ -42,25 +47,12 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
     def write(self, value: tf.Tensor) -> None:
         raise NotImplementedError
 
-    def update(self, fn: Any, args: Any, kwargs: Any, group: bool) -> Any:
-        """What `strategy.extended.update` does for this variable."""
-        raise NotImplementedError
-
     strategy = property(lambda self: self._strategy and scopes.in_charge(self._strategy))
     name = property(lambda self: self._handle_name)
     shape = property(lambda self: self._shape)
-    dtype = property(lambda self: self.storage.dtype)
-    device = property(lambda self: self.storage.device)
-    graph = property(lambda self: self.storage.graph)
-    op = property(lambda self: self.storage.op)
-    trainable = property(lambda self: self.storage.trainable)
-    synchronization = property(lambda self: self.storage.synchronization)
-    aggregation = property(lambda self: self.storage.aggregation)
     constraint = property(lambda self: None)
-    initializer = property(lambda self: None)
-    initial_value = property(lambda self: self.storage.initial_value)
-    create = property(lambda self: self.storage.create)
-    _distribute_strategy = property(lambda self: self.strategy)
+    _distribute_strategy = property(lambda self: one_device.strategy_for_caller(self._strategy))
+    _shared_name = property(lambda self: self.name.partition(":")[0])
     _devices = property(lambda self: self.strategy.extended.worker_devices)
     _id = property(lambda self: self.handle._id)  # A tape asks for this if it finds no handle.
     _in_graph_mode = False
@@ -112,15 +104,6 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
     def set_shape(self, shape: Any) -> None:
         self._shape.assert_is_compatible_with(shape)
 
-    def eval(self, session: Any = None) -> Any:
-        return self.storage.eval(session)
-
-    def to_proto(self, export_scope: Any = None) -> Any:
-        return self.storage.to_proto(export_scope)
-
-    def is_initialized(self, name: Any = None) -> tf.Tensor:
-        return self.storage.is_initialized(name)
-
     def numpy(self) -> Any:
         return self.read().numpy()
 
@@ -151,49 +134,13 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
         self.assign(before + 1)
         return before
 
-    def scatter_add(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._scatter(tf.tensor_scatter_nd_add, sparse_delta)
-
-    def scatter_sub(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._scatter(tf.tensor_scatter_nd_sub, sparse_delta)
-
-    def scatter_min(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._scatter(tf.tensor_scatter_nd_min, sparse_delta)
-
-    def scatter_max(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._scatter(tf.tensor_scatter_nd_max, sparse_delta)
-
-    def scatter_mul(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._scale_rows(tf.multiply, sparse_delta)
-
-    def scatter_div(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._scale_rows(tf.divide, sparse_delta)
-
-    def scatter_update(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> VirtualVariable:
-        return self._scatter(tf.tensor_scatter_nd_update, sparse_delta)
-
     def batch_scatter_update(self, sparse_delta: Any, *args: Any, **kwargs: Any) -> Any:
-        values, last = self._values_of(sparse_delta), tf.cast(sparse_delta.indices, tf.int64)
+        updates, last = self._values_of(sparse_delta), tf.cast(sparse_delta.indices, tf.int64)
         leading = tf.where(tf.ones_like(last, tf.bool))[:, :-1]
         places = tf.concat([leading, tf.reshape(last, [-1, 1])], 1)
         return self.scatter_nd_update(
-            places, tf.reshape(values, [-1, *self.shape[last.shape.rank :]])
+            places, tf.reshape(updates, [-1, *self.shape[last.shape.rank :]])
         )
-
-    def scatter_nd_add(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
-        return self.assign(tf.tensor_scatter_nd_add(self.read(), indices, updates))
-
-    def scatter_nd_sub(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
-        return self.assign(tf.tensor_scatter_nd_sub(self.read(), indices, updates))
-
-    def scatter_nd_update(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
-        return self.assign(tf.tensor_scatter_nd_update(self.read(), indices, updates))
-
-    def scatter_nd_min(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
-        return self.assign(tf.tensor_scatter_nd_min(self.read(), indices, updates))
-
-    def scatter_nd_max(self, indices: Any, updates: Any, name: Any = None) -> VirtualVariable:
-        return self.assign(tf.tensor_scatter_nd_max(self.read(), indices, updates))
 
     def gather_nd(self, indices: Any, name: Any = None) -> tf.Tensor:
         return tf.gather_nd(self.read(), indices)
@@ -201,24 +148,29 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
     def sparse_read(self, indices: Any, name: Any = None) -> tf.Tensor:
         return tf.gather(self.read(), indices)
 
-    def _scatter(self, op: Any, rows: tf.IndexedSlices) -> VirtualVariable:
-        values = self._values_of(rows)
-        return self.assign(op(self.read(), tf.expand_dims(rows.indices, -1), values))
+    def _scatter_nd(self, op: Any, indices: Any, updates: Any, name: Any = None) -> Any:
+        return self.assign(op(self.read(), indices, updates))
 
-    def _scale_rows(self, op: Any, rows: tf.IndexedSlices) -> VirtualVariable:
-        values = self._values_of(rows)
-        factors = tf.math.unsorted_segment_prod(values, rows.indices, self.shape[0])
-        scaled = op(self.sparse_read(rows.indices), tf.gather(factors, rows.indices))
-        return self.scatter_update(tf.IndexedSlices(scaled, rows.indices))
+    def _scatter(self, op: Any, sparse_delta: Any, *args: Any, **kwargs: Any) -> Any:
+        updates = self._values_of(sparse_delta)
+        return self._scatter_nd(op, tf.expand_dims(sparse_delta.indices, -1), updates)
+
+    def _scale(self, op: Any, sparse_delta: Any, *args: Any, **kwargs: Any) -> Any:
+        updates, rows = self._values_of(sparse_delta), sparse_delta.indices
+        factors = tf.gather(tf.math.unsorted_segment_prod(updates, rows, self.shape[0]), rows)
+        return self.scatter_update(tf.IndexedSlices(op(self.sparse_read(rows), factors), rows))
+
+    scatter_mul = functools.partialmethod(_scale, tf.multiply)
+    scatter_div = functools.partialmethod(_scale, tf.divide)
 
     def _values_of(self, rows: tf.IndexedSlices) -> tf.Tensor:
         """A scalar stands for every element of the rows."""
         if not isinstance(rows, tf.IndexedSlices):
             raise TypeError(f"`sparse_delta` must be a tf.IndexedSlices, not {rows!r}.")
-        values = tf.convert_to_tensor(rows.values, self.dtype)
-        if values.shape.rank != 0:
-            return values
-        return tf.fill(tf.concat([tf.shape(rows.indices), tf.shape(self.read())[1:]], 0), values)
+        given = tf.convert_to_tensor(rows.values, self.dtype)
+        if given.shape.rank != 0:
+            return given
+        return tf.fill(tf.concat([tf.shape(rows.indices), tf.shape(self.read())[1:]], 0), given)
 
     def _strided_slice_assign(self, **arguments: Any) -> VirtualVariable:
         """What `variable[...].assign(value)` calls."""
@@ -227,10 +179,6 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
     def _lazy_read(self, op: Any) -> VirtualVariable:
         """What `tf.compat.v1.scatter_add` and its kin return."""
         return self
-
-    @property
-    def _shared_name(self) -> str:
-        return self._handle_name.partition(":")[0]
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         return {_VALUE_KEY: self.read()}
@@ -271,13 +219,20 @@ class VirtualVariable(tf.Variable, tf.__internal__.types.Tensor):
 
     def _snapshot(self) -> tf.Variable:
         """A real copy on the host that no strategy mirrors."""
-        with tf.init_scope(), context.eager_mode(), tf.device("CPU:0"):
-            return resource_variable_ops.ResourceVariable(
-                self.read(),
-                trainable=self.trainable,
-                name=f"{self._shared_name}/",  # The slash keeps the current name scope out.
-                constraint=self.constraint,
+        name = f"{self._shared_name}/"  # The slash keeps the current name scope out.
+        with tf.init_scope(), context.eager_mode():
+            return runtime.plain_variable(
+                self.read, name=name, trainable=self.trainable, constraint=self.constraint
             )
+
+
+for _name in _AS_STORAGE:
+    setattr(VirtualVariable, _name, property(operator.attrgetter(f"storage.{_name}")))
+for _name in ("add", "sub", "min", "max", "update"):
+    _op = getattr(tf, f"tensor_scatter_nd_{_name}")
+    for _kind in ("scatter", "scatter_nd"):
+        _method = functools.partialmethod(getattr(VirtualVariable, f"_{_kind}"), _op)
+        setattr(VirtualVariable, f"{_kind}_{_name}", _method)
 
 
 class _Saveable(saveable_object.SaveableObject):
@@ -290,77 +245,9 @@ class _Saveable(saveable_object.SaveableObject):
         return self.op.assign(restored_tensors[0], read_value=False)
 
 
-class _ByIdentity(tf.types.experimental.TraceType):
+class _ByIdentity(values.DistributedVariableTraceType):
     """As a `tf.function`'s argument, each view gets a trace of its own, which captures it."""
 
     def __init__(self, view: VirtualVariable) -> None:
-        self._view = view
-
-    def is_subtype_of(self, other: Any) -> bool:
-        return self == other
-
-    def most_specific_common_supertype(self, others: Any) -> _ByIdentity | None:
-        return self if all(self == other for other in others) else None
-
-    def placeholder_value(self, placeholder_context: Any = None) -> VirtualVariable:
-        return self._view
-
-    def to_tensors(self, value: Any) -> list[tf.Tensor]:
-        return []
-
-    def cast(self, value: Any, cast_context: Any) -> Any:
-        return value
-
-    def __hash__(self) -> int:
-        return id(self._view)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other._view is self._view
-
-
-def with_value(like: Any, value: tf.Variable | None = None) -> Any:
-    """Another Keras variable with the settings of `like`, which reads and writes `value`."""
-    value = like._value if value is None else value
-    variable: Any = object.__new__(type(like))
-    shape = tuple(value.shape)
-    vars(variable).update(
-        vars(like), _value=value, _shape=shape, _ndim=len(shape), _dtype=value.dtype.name
-    )
-    return variable
-
-
-def set_value_variable(variable: Any, value: tf.Variable) -> None:
-    """Makes `value` the storage of a Keras variable."""
-    variable._value = value
-
-
-def with_identity_of(view: VirtualVariable, variable: tf.Variable) -> VirtualVariable:
-    """Makes a Keras optimizer look up the slots of `variable` when it is given `view`."""
-    view._unique_id = variable._unique_id
-    return view
-
-
-def assign_here(variable: tf.Variable, value: tf.Tensor) -> None:
-    """Sets the current device's copy alone, whatever the variable's aggregation."""
-    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
-
-
-def plain_variable(
-    initial_value: Callable[[], Any], name: str, device: str, shape: Any = None
-) -> tf.Variable:
-    """A variable on one device that no creator or strategy sees."""
-    with tf.device(device):
-        return resource_variable_ops.ResourceVariable(
-            tf.identity(initial_value()), trainable=False, name=name, shape=shape
-        )
-
-
-def unmirrored() -> contextlib.AbstractContextManager[None]:
-    """In this scope each new variable is a single one on the host."""
-
-    def create(next_creator: Any, **arguments: Any) -> tf.Variable:
-        known = ("initial_value", "trainable", "name", "dtype", "shape", "aggregation")
-        with tf.device("CPU:0"):
-            return resource_variable_ops.ResourceVariable(**{k: arguments.get(k) for k in known})
-
-    return tf.variable_creator_scope(create)
+        super().__init__(view)
+        self.components = id(view)

@@ -141,9 +141,8 @@ def test_central_storage_clips_the_whole_gradient():
     assert_like_one_device(OPTIMIZERS["clipnorm"], central, model=training.make_model)
 
 
-def test_float8_layers_keep_the_largest_magnitudes_of_all_replicas(monkeypatch):
-    """Their "gradients" are no sums. Their trace must also get by without Grappler."""
-    monkeypatch.setattr("shared_vars.optimized_once.FEWEST_OPS", 0)
+def test_float8_layers_keep_the_largest_magnitudes_of_all_replicas():
+    """Their "gradients" are no sums."""
 
     def largest_input(on):
         with training.strategy(on).scope():

@@ -48,7 +48,11 @@ def test_a_legacy_optimizer_writes_to_its_variables(run_eagerly):
 
 @pytest.mark.parametrize("make", [Decaying, tf_keras.optimizers.legacy.Adagrad])
 def test_a_legacy_optimizer_on_sharded_weights(make):
-    ours, alone = (make_model(x, lambda: make(0.01)) for x in (sharded(), ONE_DEVICE))
+    def model_under(strategy):
+        outside = make(0.01)
+        return make_model(strategy, lambda: make(0.01) if make is Decaying else outside)
+
+    ours, alone = model_under(sharded()), model_under(ONE_DEVICE)
     assert_close(fit(ours), fit(alone))
     assert_close(ours.get_weights(), alone.get_weights())
     assert_close(ours.optimizer.get_weights(), alone.optimizer.get_weights())
