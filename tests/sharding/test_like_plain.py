@@ -86,8 +86,8 @@ def outcome(variable, name, wrap=lambda fn: fn):
 @pytest.mark.parametrize("in_step", [False, True], ids=["eager", "in a step"])
 @pytest.mark.parametrize("strategy", [sharded, mirrored])
 def test_every_public_member(strategy, in_step):
+    assert hasattr(make(strategy()), "shards") == (strategy is sharded)
     strategy, differences = strategy(), {}
-    assert hasattr(make(strategy), "shards") == strategy.extended.shared_vars_settings.shard
     for name in (*NAMES, *USES):
         expected = outcome(make(ONE_DEVICE), name, *[tf.function] * in_step)
         actual = outcome(make(strategy), name, *[strategy.partition] * in_step)
