@@ -1,1 +1,1 @@
-"""The strategies. `hooks.py` shows all that they override in TensorFlow's."""
+"""The strategies. `extended_overrides.py` shows all that they override in TensorFlow's."""

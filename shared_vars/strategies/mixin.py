@@ -15,7 +15,7 @@ from shared_vars.reports import tracing_report
 from shared_vars.rewrite.options import MODES, Mode, checked_mode
 from shared_vars.settings import Settings
 from shared_vars.sharing.report import SharingReport
-from shared_vars.strategies import hooks
+from shared_vars.strategies import extended_overrides
 from shared_vars.variables import one_device
 from shared_vars.workers.bulletin import bulletin_of
 
@@ -70,7 +70,7 @@ class StrategyMixin:
         collectives.reserve_group_keys(self)
         super().__init__(*args, **kwargs)
         collectives.set_up(self.extended)
-        hooks.install(self.extended, settings)
+        extended_overrides.install(self.extended, settings)
         function.merge_plain_functions(_mode_for)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -94,7 +94,7 @@ class StrategyMixin:
 
     def scope(self) -> Any:
         """As TensorFlow's. It is where the strategy learns of Keras's models."""
-        keras_owners.on_new_layer(self, hooks.adopt_new_layer)
+        keras_owners.on_new_layer(self, extended_overrides.adopt_new_layer)
         model = keras_trainer.legacy_model_opening_scope()
         if model is not None:
             keras_steps.adopt_legacy(model)

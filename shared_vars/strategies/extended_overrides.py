@@ -1,4 +1,5 @@
 """All that our strategies override in TensorFlow's. Each method hands over to a feature."""
+# ruff: noqa: SLF001
 
 from __future__ import annotations
 
