@@ -6,10 +6,16 @@ import tensorflow as tf
 from shared_vars import partition
 
 
+class _WithOpenRows(partition.Partitioned):
+    """Even its first trace is made for any number of rows."""
+
+    def _choose(self, arguments, message, open_rows=False):
+        return super()._choose(arguments, message, True)
+
+
 def partitioned(strategy, fn, open_rows=False, **options):
-    step = partition.Partitioned(strategy, fn, lambda tensors: None, **options)
-    step.leaves_rows_open = open_rows
-    return step
+    kind = _WithOpenRows if open_rows else partition.Partitioned
+    return kind(strategy, fn, lambda tensors: None, **options)
 
 
 def on_one_device(fn, like, open_rows=False):

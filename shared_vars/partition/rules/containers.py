@@ -62,6 +62,12 @@ def container_op(node: Node) -> list[Value] | None:
         return None  # An optional of several tensors.
     if node.op.type == "ZerosLike" and node.inputs[0].layout is OPAQUE:
         return node.run_whole_on_demand()  # A call's gradient is given these, and seldom uses them.
+    if (
+        node.op.type in ("OptionalFromValue", "OptionalGetValue")
+        and node.inputs[0].layout is OPAQUE
+    ):
+        (tensor,) = node.copy([node.inputs[0].get(OPAQUE, node.need)], **_any_shape(node)).outputs
+        return [node.result(0, OPAQUE, tensor)]  # A cond keeps cuDNN's reserved outputs so.
     item = _item_facts(node, roles)
     facts = [_output_facts(role, item) for role in outputs]
     axis = _split_axis(node, roles) if node.program.options.split_containers else None
@@ -99,11 +105,13 @@ def _on_shares(node: Node, roles: tuple[str, ...], axis: int, need: Need) -> Any
     for role, value in zip(roles, node.inputs):
         tensor = value.get(_layout(role, axis), need)
         tensors.append(node.program.share.own_shape(tensor, axis) if role == _SHAPE else tensor)
-    attributes: Mapping[str, Any] = {}
-    if node.op.type == "OptionalGetValue":
-        unknown = tf.TensorShape(None).as_proto()
-        attributes = {"output_shapes": AttrValue(list=AttrValue.ListValue(shape=[unknown]))}
-    return node.copy(tensors, **attributes)
+    return node.copy(tensors, **_any_shape(node))
+
+
+def _any_shape(node: Node) -> Mapping[str, Any]:
+    """The attributes by which an op takes a replica's item, whatever its shape."""
+    unknown = AttrValue(list={"shape": [tf.TensorShape(None).as_proto()]})
+    return {"output_shapes": unknown} if node.op.type == "OptionalGetValue" else {}
 
 
 def _remake(node: Node, roles: tuple[str, ...], layout: Layout, need: Need) -> Any:

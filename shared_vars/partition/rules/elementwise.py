@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import PARTIAL, WHOLE
+from shared_vars.partition.programs.layouts import OPAQUE, PARTIAL, WHOLE
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.values import Value
 from shared_vars.partition.rules import equations
@@ -87,7 +87,7 @@ def _cast(node: Node) -> Signature:
 @rule("OnesLike ZerosLike")
 def _constant_like(node: Node) -> Signature | list[Value]:
     labels, value = letters(node.rank(0)), node.inputs[0]
-    if value.layout is not PARTIAL:
+    if value.layout is not PARTIAL and (value.layout is not OPAQUE or labels):
         return Signature([labels], [labels])
     (tensor,) = node.copy([value.forms[value.layout]]).outputs  # Only the shape matters.
     return [node.result(0, WHOLE, tensor, Facts(value.dims))]

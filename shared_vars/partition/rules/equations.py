@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 
 from shared_vars.partition.programs.nodes import Node
-from shared_vars.partition.rules.signatures import NOTES, RULES, Signature, letters
+from shared_vars.partition.rules.signatures import RESERVED, RULES, Signature, letters
 
 _EQUATIONS = {
     # Convolutions, pooling and images.
@@ -81,10 +81,11 @@ def read(equation: str, node: Node, broadcasts: bool = False) -> Signature | Non
         for at, term in enumerate(inputs)
         if term != "_"
     }
-    first = min(ranks)
-    span = max(ranks[first] - len(inputs[first].lstrip("#")) + 1, 0)
+    span = max(rank - len(inputs[at].lstrip("#")) + 1 for at, rank in ranks.items())
     spelt = str.maketrans({"*": letters(span, 2), "~": "." * span, "_": "", "#": ""})
     given, made = ([term.translate(spelt) for term in side] for side in (inputs, outputs))
+    for at in (at for at in ranks if broadcasts and inputs[at][0] == "*"):
+        given[at] = given[at][-ranks[at] :]
     if any(len(given[at]) != rank for at, rank in ranks.items()):
         return None
     for at, output in enumerate(node.op.outputs):
@@ -94,9 +95,9 @@ def read(equation: str, node: Node, broadcasts: bool = False) -> Signature | Non
         ):  # Such as vectors that were not asked for.
             if at in node.wanted:
                 return None
-            made[at] = NOTES
-    summed = "".join(filter(str.islower, given[first]))
-    summed = "".join(x for x in summed if any(x not in y and y != NOTES for y in made))
+            made[at] = RESERVED
+    summed = "".join(filter(str.islower, given[min(ranks)]))
+    summed = "".join(x for x in summed if any(x not in y and y != RESERVED for y in made))
     signature = Signature(given, made, summed, broadcasts=broadcasts)
     for at in (at for at, term in enumerate(inputs) if term[0] == "#"):
         signature.shapes, signature.dims, given[at] = {at: given[at]}, node.entries(at), ""

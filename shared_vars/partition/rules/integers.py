@@ -149,6 +149,13 @@ def _tile(node: Node, x: Any, times: Any) -> Any:
     return np.tile(x, _exact(times))
 
 
+def _padded(node: Node, x: Any, around: Any, filler: Any) -> Any:
+    ((before, after),) = _exact(around)
+    if not 0 <= min(before, after) <= max(before, after) <= _MOST_ENTRIES:
+        raise Unknown
+    return [*[filler.item()] * before, *x, *[filler.item()] * after]
+
+
 def _difference(node: Node, x: Any, y: Any) -> Any:
     kept = [at for at, entry in enumerate(_exact(x)) if entry not in _exact(y)]
     return x[kept], kept
@@ -224,7 +231,11 @@ _EVALUATORS: dict[str, Callable[..., Any]] = {
     "Less": _on_ints(operator.lt),
     "Greater": _on_ints(operator.gt),
     "GreaterEqual": _on_ints(operator.ge),
+    "LessEqual": _on_ints(operator.le),
     "Equal": _on_ints(operator.eq),
+    "LogicalAnd": _on_ints(operator.and_),
+    "LogicalOr": _on_ints(operator.or_),
+    "PadV2": _padded,
     "SelectV2": _select,
     "BroadcastGradientArgs": _broadcast_axes,
     "BroadcastArgs": _broadcast_shape,

@@ -9,7 +9,7 @@ import tensorflow as tf
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.values import Value
 from shared_vars.partition.rules import indexing
-from shared_vars.partition.rules.signatures import NOTES, Signature, letters, rule
+from shared_vars.partition.rules.signatures import RESERVED, Signature, letters, rule
 
 
 @rule("MaxPoolGradGradWithArgmax MaxPoolGradWithArgmax MaxPoolWithArgmax")
@@ -103,9 +103,9 @@ def _recurrent(node: Node) -> Signature | None:
     steps = "a.." if has_lengths and not node.attr("time_major") else ".a."
     cell = steps if node.attr("rnn_mode") == b"lstm" else ""
     inputs = [steps, steps, cell, "", *["a"] * has_lengths]
-    notes = [NOTES] * (1 + has_lengths)
-    last_cell = cell or NOTES  # The other cells leave it unset.
+    reserved = [RESERVED] * (1 + has_lengths)
+    last_cell = cell or RESERVED  # The other cells leave it unset.
     if "Backprop" not in node.op.type:
-        return Signature(inputs, [steps, steps, last_cell, *notes])
+        return Signature(inputs, [steps, steps, last_cell, *reserved])
     results = [steps, steps, last_cell]
-    return Signature([*inputs, *results, steps, steps, cell, *notes], [*results, "."], "a")
+    return Signature([*inputs, *results, steps, steps, cell, *reserved], [*results, "."], "a")

@@ -8,7 +8,7 @@ Each input and output gets one character for each axis:
 - A capital: these axes are equally long, but the op needs all of them.
 - A dot: nothing is known.
 
-`NOTES` stands for a whole tensor that a kernel keeps for its own gradient.
+`RESERVED` stands for a whole tensor that a kernel keeps for its own gradient.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from shared_vars.partition.programs.sizes import Dim
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules import linearity
 
-NOTES = "!"
+RESERVED = "!"
 R = TypeVar("R", bound=Callable[[Node], Any])
 # By the op's type. A rule returns a Signature, the outputs' values, or None if it does not apply.
 RULES: dict[str, Callable[[Node], Any]] = {}
@@ -138,14 +138,14 @@ def on_shares(
 
 
 def _layout(labels: str, label: str, blocks: int = 1) -> Layout:
-    if labels == NOTES:
+    if labels == RESERVED:
         return OPAQUE
     return in_blocks(labels.index(label), blocks) if label in labels else PARTIAL
 
 
 def _wanted(node: Node, signature: Signature, at: int, label: str, blocks: int = 1) -> Layout:
     labels = signature.inputs[at] if at < len(signature.inputs) else ""
-    if labels == NOTES:
+    if labels == RESERVED:
         return OPAQUE
     if label not in labels:
         return WHOLE
@@ -159,7 +159,7 @@ def _can_split(signature: Signature, label: str) -> bool:
     return (
         label.islower()
         and all(labels.count(label) <= 1 for labels in everywhere)
-        and all(label in x or x == NOTES or label in signature.summed for x in signature.outputs)
+        and all(label in x or x == RESERVED or label in signature.summed for x in signature.outputs)
     )
 
 
@@ -168,7 +168,7 @@ def _label_in_blocks(
 ) -> tuple[str, int] | None:
     """The label of an input's axis that is in blocks, and their number, if they can stay so."""
     for value, labels in zip(node.inputs, signature.inputs):
-        if isinstance(value.layout, Blocks) and labels not in ("", NOTES):
+        if isinstance(value.layout, Blocks) and labels not in ("", RESERVED):
             label, count = labels[value.layout.axis], value.layout.count
             if _can_split(signature, label) and _has_blocks(node, signature, facts, label, count):
                 return label, count
@@ -179,7 +179,7 @@ def _has_blocks(
     node: Node, signature: Signature, facts: list[Facts], label: str, count: int
 ) -> bool:
     """Whether each axis with this label is certain to be so many blocks of rows, or to stretch."""
-    if signature.positional or NOTES in (*signature.inputs, *signature.outputs):
+    if signature.positional or RESERVED in (*signature.inputs, *signature.outputs):
         return False
     tensors = [
         *zip(signature.inputs, (x.facts for x in node.inputs)),
@@ -194,8 +194,8 @@ def _has_blocks(
 
 def _label_to_split(node: Node, signature: Signature) -> str | None:
     """The label that moves the fewest elements between replicas, if any can be split."""
-    pairs = [pair for pair in zip(node.inputs, signature.inputs) if pair[1] != NOTES]
-    if any(x == NOTES and v.layout is WHOLE for v, x in zip(node.inputs, signature.inputs)):
+    pairs = [pair for pair in zip(node.inputs, signature.inputs) if pair[1] != RESERVED]
+    if any(x == RESERVED and v.layout is WHOLE for v, x in zip(node.inputs, signature.inputs)):
         return None
     found = [labels[x.layout.axis] for x, labels in pairs if isinstance(x.layout, Split) and labels]
     if not found:  # After a gather, what still has the batch's rows is dealt out again.
@@ -245,12 +245,12 @@ def _remake(
 ) -> Any:
     """A replica's part of an output that was computed whole, from its part of the inputs."""
     dims = facts[at].dims
-    if not isinstance(layout, (Split, Blocks)) or dims is None or signature.outputs[at] == NOTES:
+    if not isinstance(layout, (Split, Blocks)) or dims is None or signature.outputs[at] == RESERVED:
         return None
     label = signature.outputs[at][layout.axis]
     if not (_can_split(signature, label) and node.program.share.divides(dims[layout.axis])):
         return None
-    if NOTES in signature.inputs:
+    if RESERVED in signature.inputs:
         return None
     if layout.count > 1 and not _has_blocks(node, signature, facts, label, layout.count):
         return None
@@ -263,7 +263,7 @@ def _output_facts(node: Node, signature: Signature) -> list[Facts]:
     labelled += [(labels, tuple(node.entries(at))) for at, labels in signature.shapes.items()]
     for labels, dims in labelled:
         for label, dim in zip(labels, dims):
-            if dim is None or label in ("." + NOTES) or (isinstance(dim, int) and dim < 0):
+            if dim is None or label in ("." + RESERVED) or (isinstance(dim, int) and dim < 0):
                 continue
             if label not in lengths:
                 lengths[label] = dim
@@ -272,7 +272,7 @@ def _output_facts(node: Node, signature: Signature) -> list[Facts]:
             elif isinstance(dim, int) or node.program.share.divides(dim):
                 lengths[label] = lengths[label] if lengths[label] == sizes.ROWS else dim
     facts = [
-        Facts() if labels == NOTES else Facts(tuple(map(lengths.get, labels)))
+        Facts() if labels == RESERVED else Facts(tuple(map(lengths.get, labels)))
         for labels in signature.outputs
     ]
     if signature.dims is not None:
