@@ -29,6 +29,7 @@ from shared_vars.partition.programs.lowering import Schedule
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.program import Joint, Program
 from shared_vars.partition.programs.values import Need, Value
+from shared_vars.partition.rules import implementations
 from shared_vars.partition.rules.containers import can_split
 from shared_vars.partition.rules.gathering import Anchor, ByDevice, on_each
 from shared_vars.partition.rules.signatures import rule
@@ -59,6 +60,8 @@ def _unused(node: Node) -> list[Value]:
 
 @rule("PartitionedCall StatefulPartitionedCall")
 def _call(node: Node) -> list[Any]:
+    if (outputs := implementations.partition_call(node)) is not None:
+        return outputs
     body = node.body(node.attr("f"))
     if node.program.options.compiled or not graph_pieces.is_compiled_call(node.op):
         return node.walk(node.program, body, node.inputs, node.wanted)
@@ -77,6 +80,10 @@ def _call(node: Node) -> list[Any]:
 def _cond(node: Node) -> list[Any]:
     is_case = "Case" in node.op.type
     names = node.attr("branches") if is_case else map(node.attr, ("then_branch", "else_branch"))
+    if node.inputs[0].is_constant and not is_case:
+        # The other branch may not fit the shapes that we know and TensorFlow does not.
+        taken = node.attr("then_branch" if node.ints(0)[0] else "else_branch")
+        return node.walk(node.program, node.body(taken), node.inputs[1:], node.wanted)
     programs, results = [], []
     for number, name in enumerate(names):
         programs.append(Program(node.program.options, node.program))
