@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from benchmarks.sharding import bytes_moved
+from shared_vars.partition.rules import tensor_parallel
 from tests.partition.comparing import assert_agree, numbers
 from tests.sharding.twins import ONE_DEVICE, assert_close, sharded, state
 from tests.support import needs_xla
@@ -19,6 +20,11 @@ SHAPES = {
     "by_head": (3, 16, 40),
 }
 A, B = numbers(48, 2, seed=1), numbers(2, 40, seed=2)
+
+
+@pytest.fixture(autouse=True)
+def any_saving_counts(monkeypatch):
+    monkeypatch.setattr(tensor_parallel, "LEAST_SAVING", 0)
 
 
 def unpacked(packed):
@@ -118,6 +124,11 @@ def test_a_large_or_unknown_batch_gathers_the_weight(rows, open_rows):
     kinds = compare(every(cases), rows, open_rows=open_rows)
     assert kinds.count("weight gather") == 6
     assert "result from shards" not in kinds
+
+
+def test_a_small_saving_is_not_worth_the_waits(monkeypatch):
+    monkeypatch.setattr(tensor_parallel, "LEAST_SAVING", 48 * 40 * 4)
+    assert "weight gather" in compare(every({"summed": CASES["summed"]}), 3)
 
 
 def test_a_slice_past_the_end_fails():

@@ -25,6 +25,9 @@ from shared_vars.partition.rules.gathering import ByDevice, Read, Weight, everyw
 from shared_vars.partition.rules.recipes import Item, Recipe, Slices
 from shared_vars.variables.cuts import Cut
 
+# A gather runs a layer ahead, but a product waits for the replicas' rows and again for its result.
+# Outside a cond or a loop, it must save so many bytes to be worth those waits.
+LEAST_SAVING = 512 * 1024
 # A gradient that is summed only for one of these can as well be summed on the shards.
 _AFTER_SUM = ("AddN", "Cast", "Reshape", "Transpose")
 
@@ -55,7 +58,7 @@ def product(node: Node) -> list[Value] | None:
     # A replica is sent only its own rows. A whole sum goes to one device and back.
     joined, added = (1 / len(weight.slices.lengths), 1) if rows else (1, 2)
     moved = costs.of_leaves(recipe) + costs.size(result) * (added if axis is None else joined)
-    if moved >= costs.of_leaves(gathered):
+    if costs.of_leaves(gathered) - moved <= (LEAST_SAVING if rows and not costs.guesses else 0):
         return None
     term = node.copy(_at_shards(node, recipe)).outputs[0]
     result.keep(result.layout, _from_shards(node, term, axis, other, result))
