@@ -34,7 +34,8 @@ OURS, ALONE, STOCK, DDP = "ours", "one process", "TensorFlow's class", "PyTorch'
 CASES = {"perceptron": (64, 30, 9), "encoder": (8, 3, 5)}
 IMAGE_BATCH, IMAGE_STEPS, IMAGE_ROUNDS = 32, 12, 9
 UNCHECKED, EQUAL = "each worker's own arrays", "equal arrays"
-GENERATOR, BY_ROWS, BY_FILES = "a generator that shuffles", "records by rows", "records by files"
+SEEDED, UNSEEDED = "one that is seeded alike", "a generator that shuffles with no seed"
+BY_ROWS, BY_FILES = "cropped records dealt by rows", "by files"
 _side: dict[str, Any] = {}
 
 
@@ -58,7 +59,7 @@ def rows() -> Iterator[harness.Row]:
 
 
 def image_rows(workers: processes.Side) -> Iterator[harness.Row]:
-    pairs = ((EQUAL, UNCHECKED), (GENERATOR, EQUAL), (BY_ROWS, BY_FILES))
+    pairs = ((EQUAL, UNCHECKED), (UNSEEDED, SEEDED), (BY_ROWS, BY_FILES))
     with tempfile.TemporaryDirectory() as folder:
         _write_records(folder)
         turns = {x: (workers, _image_step, (x, folder)) for pair in pairs for x in pair}
@@ -121,8 +122,8 @@ def _image_step(case: tuple[str, str]) -> float:
 
 def _images(source: str, folder: str) -> Any:
     x, y = _image_arrays()
-    if source == GENERATOR:
-        random = np.random.default_rng()
+    if source in (SEEDED, UNSEEDED):
+        random = np.random.default_rng(0 if source == SEEDED else None)
         orders = (random.permutation(len(x)).reshape(-1, IMAGE_BATCH) for _ in itertools.count())
         return ((x[rows], y[rows]) for order in orders for rows in order)
     if source in (EQUAL, UNCHECKED):
@@ -147,7 +148,7 @@ def _images(source: str, folder: str) -> Any:
 
 @functools.cache
 def _image_arrays() -> tuple[np.ndarray, np.ndarray]:
-    random, rows = np.random.default_rng(0), IMAGE_BATCH * 16
+    random, rows = np.random.default_rng(0), IMAGE_BATCH * 4
     return random.random((rows, 128, 128, 3), "float32"), random.integers(10, size=rows)
 
 

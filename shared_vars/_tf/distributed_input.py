@@ -10,6 +10,7 @@ from tensorflow.python.data.ops import dataset_ops, optional_ops
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import device_util, input_lib, values
 from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import gen_dataset_ops
 
 Iterator: Any = input_lib.DistributedIterator
@@ -117,6 +118,15 @@ def full_name(device: str) -> str:
 def moved(tensor: Any, device: str) -> Any:
     """An eager tensor on another device. Between CPUs the memory is shared, and no op runs."""
     return tensor._copy_to_device(device)
+
+
+def tensor_on(device: str, array: Any) -> Any:
+    """An array as an eager tensor on a device, in a fraction of the time of `tf.constant`."""
+    return ops.EagerTensor(array, device, None)
+
+
+def spec_of_batch(strategy: Any, share_spec: Any) -> Any:
+    return input_lib._create_distributed_tensor_spec(strategy, share_spec)
 
 
 def is_synchronous() -> bool:

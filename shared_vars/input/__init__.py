@@ -10,17 +10,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars.input import dealing, hooks
+from shared_vars.input import auto_shard, datasets
 from shared_vars.workers.peers import peers_of
 
 
 def distribute_dataset(
-    strategy: Any, stock: Any, dataset: Any, options: Any, for_keras: hooks.KerasReading
+    strategy: Any, stock: Any, dataset: Any, options: Any, for_keras: datasets.KerasReading
 ) -> Any:
     """`strategy.experimental_distribute_dataset`. `stock(dataset, options)` is TensorFlow's."""
 
     def distribute(ready: Any) -> Any:
-        return hooks.specialized(stock(ready, options), for_keras)
+        return datasets.specialized(stock(ready, options), for_keras)
 
     dataset = _with_plain_none(dataset)
     if not (
@@ -28,14 +28,14 @@ def distribute_dataset(
     ):
         return distribute(dataset)
     peers = peers_of(strategy)
-    return distribute(dataset) if peers is None else dealing.deal(peers, dataset, distribute)
+    return distribute(dataset) if peers is None else auto_shard.deal(peers, dataset, distribute)
 
 
 def datasets_from_function(
-    strategy: Any, stock: Any, dataset_fn: Any, options: Any, for_keras: hooks.KerasReading
+    strategy: Any, stock: Any, dataset_fn: Any, options: Any, for_keras: datasets.KerasReading
 ) -> Any:
     """`strategy.distribute_datasets_from_function`, likewise."""
-    return hooks.specialized(stock(dataset_fn, options), for_keras)
+    return datasets.specialized(stock(dataset_fn, options), for_keras)
 
 
 def _with_plain_none(dataset: Any) -> Any:

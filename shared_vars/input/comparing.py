@@ -91,7 +91,7 @@ def _row_digests(column: Any) -> Any:
     if not array.size:
         return np.zeros(0, np.int64)
     bits = array.reshape(*(*array.shape, 1)[:2], -1).view(f"u{min(array.itemsize, 8)}")
-    sums = bits.sum(2, np.uint64)
+    sums = bits.sum(2, np.promote_types(bits.dtype, np.uint32)).astype(np.uint64)
     return ((sums ^ (sums >> np.uint64(29))) @ _weights(sums.shape[1])).view(np.int64)
 
 

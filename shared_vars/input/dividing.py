@@ -22,7 +22,7 @@ _READS_FIXED_STATE = ("ReadFile", "LookupTableFindV2", "LookupTableSizeV2")
 
 
 @dataclasses.dataclass(frozen=True)
-class Dealer:
+class Cutter:
     """Cuts a batch as TensorFlow does: a share for each worker's first replica, then each second.
 
     Attributes:
@@ -54,7 +54,7 @@ class Dealer:
             batch = args if type(batches.element_spec) is tuple else args[0]
             return comparing.digest(batch), batch, self.shares(batch, rank)
 
-        return batches.map(_unconverted(divide))
+        return batches.map(_unconverted(divide), num_parallel_calls=1)  # It works one batch ahead.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +66,7 @@ class TrailingMaps:
         maps: In the order in which they run.
         batch: The stage after them.
         repeats: The counts of the `repeat`s after that.
+        buffer_size: That of the last `prefetch`, or 1.
         spec: The type of a batch.
     """
 
@@ -73,12 +74,15 @@ class TrailingMaps:
     maps: list[Stage]
     batch: Stage
     repeats: list[Any]
+    buffer_size: Any
     spec: Any
 
     @classmethod
     def of(cls, dataset: Any) -> TrailingMaps | None:
         """The longest such end, if there is one."""
         stages = (x for x in survey.stages_of(dataset) if x.kind not in ("Options", "Prefetch"))
+        last = next(x for x in survey.stages_of(dataset) if x.kind != "Options")
+        buffer_size = last.settings["buffer_size"] if last.kind == "Prefetch" else 1
         repeats, found = [], None
         while (batch := next(stages)).kind == "Repeat":
             repeats.append(batch.settings["count"])
@@ -89,21 +93,21 @@ class TrailingMaps:
             maps, (rows,) = [stage, *maps], stage.inputs
             specs = tf.nest.flatten(rows.element_spec)
             if _is_dense(specs) and all(x.shape.is_fully_defined() for x in specs):
-                found = cls(rows, maps, batch, repeats, dataset.element_spec)
+                found = cls(rows, maps, batch, repeats, buffer_size, dataset.element_spec)
         return found
 
-    def pipeline(self, dealer: Dealer, rank: int) -> Any:
-        """As `Dealer.pipeline`, but the whole batch is a flat tuple that no map has run on."""
+    def pipeline(self, cutter: Cutter, rank: int) -> Any:
+        """As `Cutter.pipeline`, but the whole batch is a flat tuple that no map has run on."""
         size = int(self.batch.settings["batch_size"])
-        most = -(-size // (dealer.workers * dealer.local))
-        count = most * dealer.local
+        most = -(-size // (cutter.workers * cutter.local))
+        count = most * cutter.local
 
         def spread(*batch: Any) -> Any:
             """Always `count` rows for the maps. Each carries some of the whole batch past them."""
             columns = tuple(tf.nest.flatten(batch))
             rows = tf.shape(columns[0])[0]
-            own = tf.concat([x + tf.range(most) for x, _ in dealer.bounds(rows, rank)], 0)
-            carried = tf.reshape(tf.range(count * dealer.workers), [count, -1])
+            own = tf.concat([x + tf.range(most) for x, _ in cutter.bounds(rows, rank)], 0)
+            carried = tf.reshape(tf.range(count * cutter.workers), [count, -1])
             taken = (
                 tuple(tf.gather(x, tf.minimum(at, rows - 1)) for x in columns)
                 for at in (carried, own)
@@ -115,7 +119,7 @@ class TrailingMaps:
             whole = tuple(tf.reshape(x, [-1, *x.shape[2:]])[:rows] for x in carried)
             shares = tuple(
                 tf.nest.pack_sequence_as(self.spec, [x[at * most :][: stop - start] for x in own])
-                for at, (start, stop) in enumerate(dealer.bounds(rows, rank))
+                for at, (start, stop) in enumerate(cutter.bounds(rows, rank))
             )
             return comparing.digest(whole), whole, shares
 
@@ -128,7 +132,8 @@ class TrailingMaps:
             _unconverted(lambda size, carried, row: (size, carried, self._mapped(row))),
             num_parallel_calls=next(calls, None),
         )
-        return rows.batch(count, drop_remainder=True).map(_unconverted(collect))
+        batches = rows.batch(count, drop_remainder=True).map(_unconverted(collect))
+        return batches.prefetch(self.buffer_size)
 
     def finish(self, whole: Sequence[Any]) -> Any:
         """In a trace, the batch that the maps make of all rows."""

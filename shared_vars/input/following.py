@@ -15,7 +15,7 @@ import tensorflow as tf
 from shared_vars._tf import distributed_input
 from shared_vars.input import comparing, read_ahead
 from shared_vars.input.comparing import Sample
-from shared_vars.input.dividing import Dealer
+from shared_vars.input.dividing import Cutter
 from shared_vars.input.read_ahead import Agreed
 from shared_vars.partition.batches import Pieces
 from shared_vars.workers.bulletin import SIZES
@@ -36,16 +36,16 @@ class DealtRows:
 
     Attributes:
         roster: The workers.
-        dealer: Cuts their shares.
+        cutter: Cuts their shares.
         spec: The type of a share.
-        pipeline: See `Dealer.pipeline`.
+        pipeline: See `Cutter.pipeline`.
         finish: Turns the pipeline's whole batch into one that can be cut, if it is not yet.
         is_same_data: Whether the workers are known to read the same data, whatever they make of it.
         length: The number of batches, or less than 0 if it is not known.
     """
 
     roster: Roster
-    dealer: Dealer
+    cutter: Cutter
     spec: Any
     pipeline: Any
     finish: Callable[[Any], Any] | None = None
@@ -60,11 +60,11 @@ class DealtRows:
     @functools.cached_property
     def shares_by_worker(self) -> Any:
         """A function of the whole batch. All workers' shares come from one run of the maps."""
-        dealer, finish = self.dealer, self.finish
+        cutter, finish = self.cutter, self.finish
 
         def cut(whole: Any) -> Any:
             batch = finish(whole) if finish else whole
-            return [dealer.shares(batch, rank) for rank in range(dealer.workers)]
+            return [cutter.shares(batch, rank) for rank in range(cutter.workers)]
 
         with tf.device("CPU:0"):
             return tf.function(cut, autograph=False).get_concrete_function(
@@ -91,7 +91,7 @@ class Pass:
     can_agree_ahead = True
 
     def __init__(self, rows: DealtRows, devices: Sequence[str], length: int | None = None) -> None:
-        self._rows, self.devices, self._roster = rows, devices, rows.roster
+        self._rows, self._devices, self._roster = rows, devices, rows.roster
         self._length = rows.length if length is None else length
         self.spec, self.has_differed = rows.spec, False
         with tf.device("CPU:0"):
@@ -139,8 +139,8 @@ class Pass:
 
     def _follow(self, read: _Read) -> tuple[Any, Any]:
         """This worker's shares of the chief's batch, and the sizes of all workers' shares."""
-        roster, workers = self._roster, self._rows.dealer.workers
-        count = len(comparing.tensors_in(self.spec)) * len(self.devices)
+        roster, workers = self._roster, self._rows.cutter.workers
+        count = 2 * len(comparing.tensors_in(self.spec)) * len(self._devices)
         offer = np.zeros([workers, len(self._no_sizes) + count], np.int64)
         if roster.rank == 0 and read.shares is not None:
             try:
@@ -168,7 +168,7 @@ class Pass:
         elif lines[0, 0]:
             _warn(roster.name(roster.rank))
             received = self._relay.receive(byte_counts[roster.rank].tolist())
-            shares = _parsed((self.spec,) * len(self.devices), received)
+            shares = _parsed((self.spec,) * len(self._devices), received, self._relay.device)
         self._followed += 1
         if not self._rows.is_same_data:  # Equal batches would add the same to every sample.
             columns = (x for x in tf.nest.flatten(read.whole) if x is not None)
@@ -199,7 +199,7 @@ class Pass:
                 raise self._error
 
     def _on_devices(self, shares: Sequence[Any]) -> list[Any]:
-        return [_moved(share, device) for share, device in zip(shares, self.devices)]
+        return [_moved(share, device) for share, device in zip(shares, self._devices)]
 
     def _batch(self, shares: Sequence[Any]) -> Any:
         return tf.nest.map_structure(lambda *x: Pieces(x), *shares)
@@ -224,16 +224,25 @@ def _moved(share: Any, device: str) -> Any:
         return tf.nest.map_structure(move, share, expand_composites=True)
 
 
-def _serialized(shares: Any) -> list[bytes]:
-    with tf.device("CPU:0"):
-        return [tf.io.serialize_tensor(x).numpy() for x in comparing.tensors_in(shares)]
+def _serialized(shares: Any) -> list[Any]:
+    """Two arrays of bytes for each tensor: its shape, and its values. Numbers are not copied."""
+    arrays = []
+    for tensor in comparing.tensors_in(shares):
+        is_text = tensor.dtype == tf.string
+        values = np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), "u1") if is_text else tensor
+        arrays += [np.array(tensor.shape, np.int64), np.asarray(values).reshape(-1)]
+    return [array.view(np.uint8) for array in arrays]
 
 
-def _parsed(spec: Any, pieces: Sequence[Any]) -> Any:
-    with tf.device("CPU:0"):
-        specs = comparing.tensors_in(spec)
-        tensors = [tf.io.parse_tensor(x.tobytes(), its.dtype) for x, its in zip(pieces, specs)]
-        return tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)
+def _parsed(spec: Any, arrays: Sequence[Any], device: str) -> Any:
+    tensors = []
+    for its, shape, values in zip(comparing.tensors_in(spec), arrays[::2], arrays[1::2]):
+        if its.dtype == tf.string:
+            tensors.append(tf.io.parse_tensor(values.tobytes(), tf.string))
+        else:
+            array = values.view(its.dtype.as_numpy_dtype).reshape(shape.view(np.int64))
+            tensors.append(distributed_input.tensor_on(device, array))
+    return tf.nest.pack_sequence_as(spec, tensors, expand_composites=True)
 
 
 @functools.cache

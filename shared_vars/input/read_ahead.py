@@ -73,7 +73,7 @@ class OwnShares:
         return Agreed(read.batch, lines[:, SIZES:]) if lines[:, 0].any() else None
 
 
-class ClusterReader:
+class ClusterReader(Iterator[Any]):
     """One iterator's batches.
 
     Args:
@@ -83,27 +83,22 @@ class ClusterReader:
     """
 
     def __init__(self, source: Source, bulletin: Bulletin, reads_ahead: bool) -> None:
-        self._source, self._bulletin, self.reads_ahead = source, bulletin, reads_ahead
+        self._source, self._bulletin, self._reads_ahead = source, bulletin, reads_ahead
         self._ahead: _Reading | None = None
 
-    def __iter__(self) -> Iterator[Any]:
-        while found := self.next():
-            yield from found
-
-    def next(self) -> Any:
-        """The next batch, in a list, or an empty list at the end of the data."""
+    def __next__(self) -> Any:
         source, ahead, self._ahead = self._source, self._ahead, None
         agreed = (ahead or _Reading(source, agrees=False).run()).result()
         if agreed is None:
-            return []
-        if self.reads_ahead:
+            raise StopIteration
+        if self._reads_ahead:
             # All workers decide alike, so that their threads make the same calls.
             steps_take_lines = ahead is None or ahead.was_asked
             agrees = source.can_agree_ahead and (source.has_differed or not steps_take_lines)
             self._ahead = _Reading(source, agrees).start()
         if agreed.sizes.size:
             self._bulletin.post(_values_in(agreed.batch), agreed.sizes, self._ahead)
-        return [agreed.batch]
+        return agreed.batch
 
 
 class _Reading:

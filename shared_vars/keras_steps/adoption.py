@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from shared_vars._tf import autograph, distribute, functions, keras_functions, keras_trainer
 from shared_vars._tf.classes import mix_in, wrap_method
-from shared_vars.keras_steps import first_batch, generation, runners, steps
+from shared_vars.keras_steps import fetching, first_batch, generation, runners, steps
 from shared_vars.settings import settings_of
 from shared_vars.variables import one_device
 
@@ -23,6 +23,7 @@ _STEPS = {"train": "train_step", "test": "test_step", "predict": "predict_step"}
 def adopt(model: Any) -> None:
     """For a Keras 3 model that is being made or compiled, or is about to step, under ours."""
     first_batch.build_from_any_batch(model)
+    fetching.slice_arrays(model)
     generation.adopt(model)
     wrap_method(model, "_resolve_auto_jit_compile", _choose_xla)
     for kind in _STEPS:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shared_vars._tf import distribute, keras_functions
-from shared_vars.input.hooks import EagerIterator
+from shared_vars.input.iterators import EagerIterator
 from shared_vars.keras_steps import fetching, steps
 
 

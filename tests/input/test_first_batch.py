@@ -70,7 +70,7 @@ def test_shares_padded_to_different_lengths():
     def shares(_):
         return tf.data.Dataset.range(1, 5).map(lambda n: (tf.ones([2, n, 4]), tf.zeros([2, 1])))
 
-    strategy = mirrored()
+    strategy = mirrored(step_written_for="replicas")
     with strategy.scope():
         model = Summed(lambda x: tf.reduce_mean(x, axis=1))
         model.compile("sgd", "mse")

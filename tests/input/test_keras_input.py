@@ -83,7 +83,9 @@ def test_named_inputs_are_not_mixed_up():
     np.testing.assert_array_equal(model.predict({"b": X, "a": X * X}, 2, verbose=0), X * X - 2 * X)
 
 
-def test_a_step_is_dispatched_once_for_each_shape(model, monkeypatch):
+def test_a_step_is_dispatched_once_for_each_shape(monkeypatch):
+    model = summing()
+
     def dispatches(rows):
         seen.clear()
         model.evaluate(np.ones((rows, 2), "f"), np.ones((rows, 1), "f"), 4, verbose=0)
@@ -95,12 +97,46 @@ def test_a_step_is_dispatched_once_for_each_shape(model, monkeypatch):
         "bind_with_defaults",
         lambda *args, **kwargs: seen.append(None) or stock(*args, **kwargs),
     )
-    for _ in range(2):  # The first call traces, and the second finds that trace.
-        dispatches(8)
-    assert dispatches(8) == dispatches(40) > 0
+    assert dispatches(8) > 0  # It traces.
+    assert dispatches(8) == dispatches(40)
 
 
 def test_tf_keras():
     model = summing(tf_keras)
     assert model.fit(X, 0 * SUMS, 4, verbose=0).history["mae"] == pytest.approx([SUMS.mean()])
     np.testing.assert_array_equal(model.predict(X, 4, verbose=0), SUMS)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps_per_execution"), [({}, 1), ({}, 2), ({"step_written_for": "replicas"}, 2)]
+)
+def test_sliced_arrays_give_what_a_dataset_of_them_gives(options, steps_per_execution, monkeypatch):
+    with mirrored(**options).scope():
+        inputs = [keras.Input((2,)), keras.Input((1,), dtype="int64")]
+        model = keras.Model(
+            inputs, keras.ops.sum(inputs[0], 1, True) * keras.ops.cast(inputs[1], "float32")
+        )
+        model.compile(loss="mae", weighted_metrics=["mae"], steps_per_execution=steps_per_execution)
+    x, y, weights = [X.astype("float64")[::-1], np.arange(11)[:, None]], SUMS, X[:, 0]
+
+    def outcome(to_evaluate, to_predict):
+        seen = []
+        recorder = keras.callbacks.Callback()
+        recorder.on_test_batch_end = lambda at, logs: seen.append((at, logs["mae"]))
+        recorder.on_predict_batch_end = lambda at, logs: seen.append((at, logs["outputs"].shape))
+        logs = model.evaluate(**to_evaluate, callbacks=[recorder], verbose=0)
+        rows = model.predict(**to_predict, callbacks=[recorder], verbose=0)
+        return logs, rows.dtype, rows.tolist(), seen, recorder.params
+
+    rows = tf.data.Dataset.from_tensor_slices(((X[::-1], x[1]), y, weights)).batch(5)
+    expected = outcome({"x": rows}, {"x": rows})
+    monkeypatch.setattr(model.distribute_strategy, "experimental_distribute_dataset", None)
+    given = {"x": x, "batch_size": 5}
+    assert outcome({**given, "y": y, "sample_weight": weights}, given) == expected
+
+
+def test_arrays_that_keras_refuses_are_still_refused(model):
+    with pytest.raises(ValueError, match="cardinality is ambiguous"):
+        model.evaluate(X, SUMS[1:], verbose=0)
+    with pytest.raises(TypeError, match="multiple values"):
+        model.predict(X, x=X)

@@ -14,8 +14,8 @@ import tensorflow as tf
 
 from shared_vars._tf import autograph, distributed_input, keras_fit
 from shared_vars._tf.classes import mix_in
-from shared_vars.input import comparing, hooks, reseeding, survey
-from shared_vars.input.dividing import Dealer, TrailingMaps
+from shared_vars.input import comparing, datasets, reseeding, survey
+from shared_vars.input.dividing import Cutter, TrailingMaps
 from shared_vars.input.following import DealtRows
 from shared_vars.workers.peers import Peers
 
@@ -51,24 +51,24 @@ def deal(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
     @functools.cache
     def by_rows() -> Any:
         distributed, rank = distribute(_dealt_by_rows(dataset)), peers.roster.rank
-        dealer, is_same_data = _dealer(peers, distributed), same["arrays"] and same["code"]
+        cutter, is_same_data = _cutter(peers, distributed), same["arrays"] and same["code"]
         maps = tail if is_same_data and same["divides"] and mine["divides"] else None
         pipeline = reseeding.reseeded(
-            maps.pipeline(dealer, rank) if maps else dealer.pipeline(dataset, rank),
+            maps.pipeline(cutter, rank) if maps else cutter.pipeline(dataset, rank),
             everyone[0]["seed"],
             keep_seeds=same["seeds"],
             shifts={name: rank for x in (maps.maps if maps else ()) for name in x.functions},
         )
         rows = DealtRows(
             peers.roster,
-            dealer,
+            cutter,
             distributed_input.shares_of(distributed).element_spec,
             _ready(pipeline, dataset),
             maps.finish if maps else None,
             is_same_data and survey.shows_its_data(stages),
             int(dataset.cardinality()),
         )
-        return hooks.reading_from(distributed, rows)
+        return datasets.reading_from(distributed, rows)
 
     too_few = 0 < len(files) < len(peers.roster.tasks)
     has_cache = any(stage.kind == "Cache" for stage in stages)  # A full one ignores the files.
@@ -83,13 +83,13 @@ def deal(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
 def _deal_in_trace(peers: Peers, dataset: Any, distribute: Callable[[Any], Any]) -> Any:
     """For a dataset that exists only while a function runs. It is checked as it is read."""
     distributed = distribute(_dealt_by_rows(dataset))
-    dealer = _dealer(peers, distributed)
-    pipeline = _ready(dealer.pipeline(dataset, peers.roster.rank), dataset)
+    cutter = _cutter(peers, distributed)
+    pipeline = _ready(cutter.pipeline(dataset, peers.roster.rank), dataset)
     spec, element_spec = (
         distributed_input.shares_of(distributed).element_spec,
         pipeline.element_spec,
     )
-    rows = DealtRows(peers.roster, dealer, spec, None)
+    rows = DealtRows(peers.roster, cutter, spec, None)
 
     def hand_over(variant: Any) -> int:
         with tf.device("CPU:0"):  # The argument's own device is named as if there were no cluster.
@@ -98,7 +98,7 @@ def _deal_in_trace(peers: Peers, dataset: Any, distribute: Callable[[Any], Any])
 
     variant = tf.data.experimental.to_variant(pipeline)
     is_ready = tf.py_function(hand_over, [variant], tf.int32)
-    return hooks.reading_from(distributed, rows, after=[is_ready])
+    return datasets.reading_from(distributed, rows, after=[is_ready])
 
 
 def _refuse_own_data(peers: Peers, everyone: list[dict[str, Any]], arrays: list[Any]) -> None:
@@ -120,8 +120,8 @@ def _refuse_own_data(peers: Peers, everyone: list[dict[str, Any]], arrays: list[
                 raise comparing.own_data_error(roster, rank, cause)
 
 
-def _dealer(peers: Peers, distributed: Any) -> Dealer:
-    return Dealer(len(peers.roster.tasks), distributed_input.local_replicas(distributed))
+def _cutter(peers: Peers, distributed: Any) -> Cutter:
+    return Cutter(len(peers.roster.tasks), distributed_input.local_replicas(distributed))
 
 
 def _dealt_by_rows(dataset: Any) -> Any:
@@ -132,10 +132,10 @@ def _dealt_by_rows(dataset: Any) -> Any:
 
 
 def _ready(pipeline: Any, dataset: Any) -> Any:
-    """The pipeline, read ahead and in a fixed order, with the options of the user's dataset."""
+    """The pipeline, in a fixed order, with the options of the user's dataset."""
     options = tf.data.Options()
     options.deterministic = True
-    return pipeline.prefetch(2).with_options(dataset.options().merge(options))
+    return pipeline.with_options(dataset.options().merge(options))
 
 
 class _ByFiles(Iterable[Any]):
