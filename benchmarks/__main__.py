@@ -15,7 +15,6 @@ SUITES = (
     "fit",
     "start_up",
     "xla",
-    "revision",
     "functions",
     "strategy",
     "growth",

@@ -62,6 +62,15 @@ def convolutional() -> keras.Model:
     return keras.Sequential([*stack, layers.GlobalAveragePooling2D(), layers.Dense(10)])
 
 
+def normalized(layers: int = 8, width: int = 16) -> keras.Model:
+    """Equal convolutions with BatchNormalization, from images of 16 pixels to ten logits."""
+    stack = [keras.Input((16, 16, 3))]
+    for _ in range(layers):
+        stack.append(keras.layers.Conv2D(width, 3, padding="same"))
+        stack += [keras.layers.BatchNormalization(), keras.layers.ReLU()]
+    return keras.Sequential([*stack, keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10)])
+
+
 def recurrent() -> keras.Model:
     """An LSTM of width 64, from 32 steps of 32 features to ten logits."""
     layer = keras.layers.LSTM(64, use_cudnn=False if _EMULATED else "auto")

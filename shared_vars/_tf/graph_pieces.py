@@ -13,6 +13,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import (
     c_api_util,
     func_graph,
+    function_def_to_graph,
     ops,
 )
 from tensorflow.python.framework.auto_control_deps_utils import READ_ONLY_RESOURCE_INPUTS_ATTR
@@ -96,8 +97,22 @@ def _keep_python_functions(source: Any, graph: Any) -> None:
 
 
 def body_of(op: Any, function: Any) -> Any:
-    """The graph of a function that one of `op`'s attributes names. A TF1 Defun has none."""
-    return getattr(_function(op.graph, function.name), "graph", None)
+    """The graph of a function that one of `op`'s attributes names.
+
+    A TF1 Defun keeps none, so one is made. With state it gives None, as it lists no effects.
+    """
+    found = _function(op.graph, function.name)
+    graph = getattr(found, "graph", None)
+    if graph is not None or found.definition.signature.is_stateful:
+        return graph
+    with op.graph.as_default():
+        return function_def_to_graph.function_def_to_graph(found.definition)
+
+
+def body_called_by_type(op: Any) -> Any:
+    """As `body_of`, for an op whose type is a function's name, as a Defun's call is."""
+    is_call = op.graph._is_function(op.type)
+    return body_of(op, AttrValue(func={"name": op.type}).func) if is_call else None
 
 
 def is_compiled_call(op: Any) -> bool:
@@ -110,6 +125,20 @@ def _function(graph: Any, name: str) -> Any:
     while not graph._is_function(name):
         graph = graph.outer_graph
     return graph._get_function(name)
+
+
+def without_names(op: Any) -> bytes:
+    """An op's type, device and attributes."""
+    node = op.node_def
+    node.ClearField("name")
+    node.ClearField("input")
+    node.ClearField("experimental_debug_info")
+    return node.SerializeToString(deterministic=True)
+
+
+def replace_input(op: Any, old: Any, new: Any) -> None:
+    for at in [at for at, x in enumerate(op.inputs) if x is old]:
+        op._update_input(at, new)
 
 
 def run_after(op: Any, earlier: Iterable[Any]) -> None:
@@ -234,7 +263,11 @@ def traced(fn: Any, specs: Sequence[tf.TensorSpec]) -> Any:
 def variable_spec(handle: Any) -> tf.TensorSpec | None:
     """The dtype and shape of the variable behind a handle, if the handle tells them."""
     held = handle_data_util.get_resource_handle_data(handle).shape_and_type
-    return tf.TensorSpec(held[0].shape, held[0].dtype) if held else None
+    return (
+        tf.TensorSpec(held[0].shape, held[0].dtype)
+        if len(held) == 1 and handle.dtype == tf.resource
+        else None
+    )
 
 
 def _called(body: Sequence[Any]) -> list[Any]:

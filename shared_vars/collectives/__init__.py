@@ -2,7 +2,7 @@
 
 from shared_vars.collectives.among_workers import sum_among_workers
 from shared_vars.collectives.carriers import carrier, through_collective
-from shared_vars.collectives.hooks import (
+from shared_vars.collectives.cross_device_ops import (
     group_for_replicas,
     reserve_group_keys,
     reserve_group_keys_for_copy,

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import func_graphs, xla_kernels
+from shared_vars._tf import func_graphs, graph_pieces, xla_kernels
 from shared_vars.partition import propagation, recovery
 from shared_vars.partition.batches import Batch
 from shared_vars.partition.dealing import Dealer
@@ -20,7 +19,7 @@ from shared_vars.partition.programs.program import Exchange, Program, ProgramOpt
 from shared_vars.partition.programs.values import Need, Value
 from shared_vars.partition.rules import weights
 from shared_vars.partition.rules.state import Copies
-from shared_vars.variables import anchors, one_device
+from shared_vars.variables import anchors, one_device, variable_copies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,72 +55,56 @@ def build(
 
     `message` is a vector of integers for the other workers, which goes with the first exchange.
     """
-    compiled = compiled and xla_kernels.has_compiler(mesh.device_type)
-    options = ProgramOptions(mesh.device_type, mesh.workers, compiled)
     captured = one_device.captures(graph)
-    attempt = functools.partial(
-        _schedule, strategy, mesh, graph, batch, arguments, captured, message
-    )
+    pairs = list(zip(captured, graph.inputs[len(graph.inputs) - len(captured) :]))
+    handles = [outer for outer, inner in pairs if graph_pieces.variable_spec(inner)]
+
+    def partitioned(options: ProgramOptions) -> tuple[Schedule, list[list[Any]]]:
+        program = Program(options)
+        program.unmirrored_weights = variable_copies.weights_from_outside(strategy, handles)
+        dealer = Dealer(program, mesh, batch)
+        inputs = dealer.arguments(arguments)
+        values = [_captured_value(strategy, mesh, dealer, *pair) for pair in pairs]
+        results = propagation.walk(program, graph, inputs + values, range(len(graph.outputs)))
+        with program.building():
+            program.outputs = [x.get(WHOLE, Need(y.op)) for x, y in zip(results, graph.outputs)]
+        if message is not None:
+            line = dealer.value([mesh.own_line(message)] * len(mesh.devices)).forms[WHOLE]
+            exchange = Exchange("message", [line], None)
+            program.outputs += program.add(exchange, [(line.dtype, line.shape)])
+        recovery.guard(
+            func_graphs.variable_of(handle)
+            for handle, value in zip(captured, values)
+            if value.copies is Copies.EQUAL and value in program.writes
+        )
+        return Schedule(program), dealer.given
+
+    uses_xla = compiled and xla_kernels.has_compiler(mesh.device_type)
+    options = ProgramOptions(mesh.device_type, mesh.workers, uses_xla)
     try:
-        schedule, given = attempt(options)
+        schedule, given = partitioned(options)
     except CannotConvert:
-        schedule, given = attempt(dataclasses.replace(options, split_containers=False))
+        schedule, given = partitioned(dataclasses.replace(options, split_containers=False))
     outputs = [by_device[0] for by_device in schedule.run(mesh, given)]
     messages = None if message is None else outputs.pop()
     return Built(outputs, schedule, messages)
 
 
-def _schedule(
-    strategy: Any,
-    mesh: Any,
-    graph: Any,
-    batch: Batch,
-    arguments: Sequence[Any],
-    captured: Sequence[Any],
-    message: Any,
-    options: ProgramOptions,
-) -> tuple[Schedule, list[list[Any]]]:
-    program = Program(options)
-    dealer = Dealer(program, mesh, batch)
-    inputs = dealer.arguments(arguments)
-    for outer, inner in zip(captured, graph.inputs[len(inputs) :]):
-        if anchors.variable_of(outer) is not None:
-            inputs.append(weights.captured(dealer.value([outer] * len(mesh.devices)), outer, inner))
-            continue
-        is_changed = inner.dtype == tf.resource and any(
-            func_graphs.writes(op, inner) for op in inner.consumers()
-        )
-        inputs.append(captured_value(strategy, mesh, dealer, outer, is_changed))
-    results = propagation.walk(program, graph, inputs, range(len(graph.outputs)))
-    with program.building():
-        program.outputs = [x.get(WHOLE, Need(y.op)) for x, y in zip(results, graph.outputs)]
-    if message is not None:
-        line = dealer.value([mesh.own_line(message)] * len(mesh.devices)).forms[WHOLE]
-        exchange = Exchange("message", [line], None)
-        program.outputs += program.add(exchange, [(line.dtype, line.shape)])
-    written = (
-        x
-        for x, value in zip(captured, inputs[len(inputs) - len(captured) :])
-        if value.copies is Copies.EQUAL and value in program.writes
-    )
-    recovery.guard(map(func_graphs.variable_of, written))
-    return Schedule(program), dealer.given
-
-
-def captured_value(
-    strategy: Any, mesh: Any, dealer: Dealer, tensor: Any, is_changed: bool
-) -> Value:
-    variable = func_graphs.variable_of(tensor) if tensor.dtype == tf.resource else None
-    if variable is None or (variable.distribute_strategy is not strategy and not is_changed):
-        value = dealer.value([tensor] * len(mesh.devices))
-    elif variable.distribute_strategy is not strategy:
-        raise CannotPartition(f"it changes {variable.name}, which belongs to another strategy")
-    elif variable.values[0].handle is not tensor:
+def _captured_value(strategy: Any, mesh: Any, dealer: Dealer, outer: Any, inner: Any) -> Value:
+    """The value of `outer`, which the one-device graph captures as `inner`."""
+    if anchors.variable_of(outer) is not None:
+        return weights.captured(dealer.value([outer] * len(mesh.devices)), outer, inner)
+    variable = func_graphs.variable_of(outer) if outer.dtype == tf.resource else None
+    if variable is not None and any(func_graphs.writes(op, inner) for op in inner.consumers()):
+        variable_copies.require_trainable(strategy, variable)
+    if variable is None or variable.distribute_strategy is not strategy:
+        value = dealer.value([outer] * len(mesh.devices))
+    elif variable.values[0].handle is not outer:
         raise CannotPartition(f"it uses one replica's copy of {variable.name}")
     else:
         value = dealer.value([copy.handle for copy in variable.values])
         value.copies = _copies(variable)
-    func_graphs.copy_handle_data(tensor, value.forms[WHOLE])
+    func_graphs.copy_handle_data(outer, value.forms[WHOLE])
     return value
 
 

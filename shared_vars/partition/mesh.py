@@ -11,10 +11,9 @@ import tensorflow as tf
 
 from shared_vars import collectives
 from shared_vars._tf import distribute, function_calls
-from shared_vars.partition import messages
+from shared_vars.partition.programs import encoding
 from shared_vars.partition.programs.program import Exchange
 
-_SMALL = 4096  # Fewer elements than this are quicker added on one GPU than all-reduced.
 # For each strategy's `extended`, the traces of `eager_table` by their number of columns.
 _tables: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
 
@@ -34,10 +33,6 @@ class Mesh:
         self.workers: int = distribute.replica_count(strategy) // len(self.devices)
         self.worker: Any = distribute.worker_index(strategy.extended)
 
-    @staticmethod
-    def of(strategy: Any) -> Mesh:
-        return Mesh(strategy)
-
     @property
     def replicas(self) -> int:
         return self.workers * len(self.devices)
@@ -50,11 +45,12 @@ class Mesh:
         """The sum of one vector of floats from each worker."""
         return collectives.sum_among_workers(self._extended, vector)
 
-    def exchange(self, exchanges: Sequence[Exchange], parts: Sequence[Sequence[Any]]) -> list[Any]:
+    def exchange(self, exchanges: Sequence[Exchange], given: Sequence[Sequence[Any]]) -> list[Any]:
         """For each exchange, given its tensor on each device, the result for each device."""
         results: dict[int, Any] = {}
+        found: dict[int, list[Any]] = {}
         by_strategy, by_workers = [], []
-        for at, (exchange, own) in enumerate(zip(exchanges, parts)):
+        for at, (exchange, own) in enumerate(zip(exchanges, given)):
             device = 0 if self.workers > 1 else exchange.device or 0
             with tf.device(self.devices[device]):
                 if exchange.axis is not None:
@@ -62,17 +58,19 @@ class Mesh:
                 elif exchange.kind != "broadcast" and own[0].dtype == tf.string:
                     # These are rows among empty strings, so joining them is adding them.
                     results[at] = tf.strings.join(self.collect(tf.strings.join(own)))
-                elif exchange.kind == "broadcast" and not messages.can_add(own[0]):
+                elif exchange.kind == "broadcast" and not encoding.can_add(own[0]):
                     results[at] = self.collect(own[0])[0]
-                elif self.workers == 1 and self._leaves_to_strategy(exchange, own[0]):
+                elif self._is_swapped(exchange, own[0]):
+                    found[at] = [_added_on(x, own) for x in self.devices]
+                elif self._leaves_to_strategy(exchange, own[0]):
                     by_strategy.append(at)
                 else:
                     results[at] = self._workers_term(exchange, own)
                     by_workers += [at] * (self.workers > 1)
         results.update(zip(by_workers, self.sum_over_workers([results[at] for at in by_workers])))
-        found = {at: [x] * len(self.devices) for at, x in results.items()}
+        found.update({at: [x] * len(self.devices) for at, x in results.items()})
         if by_strategy:
-            values = [distribute.per_replica(parts[at]) for at in by_strategy]
+            values = [distribute.per_replica(given[at]) for at in by_strategy]
             sums = self._extended.batch_reduce_to("SUM", [(x, x) for x in values])
             found.update({at: list(x.values) for at, x in zip(by_strategy, sums)})
         for at, exchange in enumerate(exchanges):
@@ -90,20 +88,31 @@ class Mesh:
         is_chief = tf.equal(self.worker, 0)
         return tf.raw_ops.Select(condition=is_chief, x=tensor, y=tf.zeros_like(tensor))
 
+    def _is_swapped(self, exchange: Exchange, tensor: Any) -> bool:
+        """Whether two devices each add the other's term to their own, which gives equal bits."""
+        is_small = encoding.can_add(tensor) and tensor.shape.num_elements() < encoding.SMALL
+        is_pair = self.workers == 1 and len(self.devices) == 2 and exchange.device is None
+        return is_pair and is_small and not self._has_chosen_reduction
+
     def _leaves_to_strategy(self, exchange: Exchange, tensor: Any) -> bool:
-        """Whether the strategy's own reduction is asked for, or likely to be quicker."""
-        if distribute.collective_ops(self._extended) is None or not tensor.dtype.is_floating:
+        """Whether the strategy's own reduction is asked for, or saves GPUs a second hop."""
+        has_collectives = distribute.collective_ops(self._extended) is not None
+        if self.workers > 1 or len(self.devices) == 1 or not has_collectives:
             return False
-        is_large = (tensor.shape.num_elements() or _SMALL) >= _SMALL
-        for_all_gpus = exchange.device is None and self.device_type == "GPU" and is_large
-        return for_all_gpus or distribute.chooses_its_reductions(self._extended)
+        for_all_gpus = exchange.device is None and self.device_type == "GPU"
+        return tensor.dtype.is_floating and (for_all_gpus or self._has_chosen_reduction)
+
+    @property
+    def _has_chosen_reduction(self) -> bool:
+        has_collectives = distribute.collective_ops(self._extended) is not None
+        return has_collectives and distribute.chooses_its_reductions(self._extended)
 
     def sum_over_workers(self, tensors: Sequence[Any]) -> list[Any]:
         """Each tensor's sum, in as few all-reduces as its dtype and size allow."""
         if self.workers == 1:
             return list(tensors)
         with tf.device(self.devices[0]):
-            return messages.summed(tensors, self.all_reduce, self.workers)
+            return encoding.summed(tensors, self.all_reduce, self.workers)
 
     def table(self, vector: Any) -> Any:
         """A line for each worker, with its vector. All have the same length."""
@@ -128,12 +137,12 @@ class Mesh:
         """Each worker's tensor, whatever its shape and dtype. This is slow."""
         if self.workers == 1:
             return [tensor]
-        own = messages.as_bytes(tensor)
+        own = encoding.as_bytes(tensor)
         sizes = self.table(tf.reshape(tf.size(own), [1]))[:, 0]
         before = tf.reduce_sum(sizes[: self.worker])
         padded = tf.pad(own, [[before, tf.reduce_sum(sizes) - before - tf.size(own)]])
         pieces = tf.split(self.sum_over_workers([padded])[0], sizes, num=self.workers)
-        return [messages.from_bytes(x, tensor.dtype, tensor.shape.rank) for x in pieces]
+        return [encoding.from_bytes(x, tensor.dtype, tensor.shape.rank) for x in pieces]
 
     def from_chief(self, tensors: Sequence[Any]) -> list[Any]:
         """The first worker's values of tensors that have the same shapes on all."""
@@ -142,6 +151,11 @@ class Mesh:
         return self.sum_over_workers(list(map(self._on_chief, tensors)))
 
 
-def _added(parts: Sequence[Any]) -> Any:
+def _added(terms: Sequence[Any]) -> Any:
     """Booleans come here only as rows among zeros."""
-    return functools.reduce(tf.logical_or, parts) if parts[0].dtype.is_bool else tf.add_n(parts)
+    return functools.reduce(tf.logical_or, terms) if terms[0].dtype.is_bool else tf.add_n(terms)
+
+
+def _added_on(device: Any, terms: Sequence[Any]) -> Any:
+    with tf.device(device):
+        return _added(terms)

@@ -8,10 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import func_graphs
+from shared_vars._tf import func_graphs, graph_pieces
 from shared_vars.partition import updates
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import WHOLE
+from shared_vars.partition.programs.layouts import WHOLE, Split
 from shared_vars.partition.programs.nodes import Node, Unknown
 from shared_vars.partition.programs.program import Program
 from shared_vars.partition.programs.values import Value
@@ -35,7 +35,20 @@ def walk(
             program.start_on(op)
             node = Node(op, [values[id(x)] for x in tensors], program, needed, walk)
             values.update(zip(map(id, op.outputs), _partition(node)))
+            # TensorFlow leaves a control dependency off an op if one of its inputs has it.
+            constants = [x.op for x in tensors if x.op.type == "Const"]
+            if awaited := [x for each in (op, *constants) for x in each.control_inputs]:
+                _hold_back(node, awaited, values)
     return [values[id(x)] if at in wanted else None for at, x in enumerate(graph.outputs)]
+
+
+def _hold_back(node: Node, awaited: list[Any], values: dict[int, Value]) -> None:
+    """Gradients use control dependencies to put work off, so that its results need not be kept."""
+    op, program = node.op, node.program
+    earlier = [values.get(id(x.outputs[0])) for x in awaited if x.outputs]
+    for result in filter(None, (values.get(id(x)) for x in op.outputs)):
+        if result.origin is node and isinstance(result.layout, Split):
+            program.held_back[result.forms[result.layout].op] = list(filter(None, earlier))
 
 
 def _partition(node: Node) -> Sequence[Value]:
@@ -59,6 +72,8 @@ def _by_rule(node: Node) -> Sequence[Value]:
     rule = RULES.get(kind)
     if kind in ("AddN", "ZerosLike") and node.inputs[0].dtype == tf.variant:
         rule = containers.container_op
+    if rule is None and (body := graph_pieces.body_called_by_type(node.op)):
+        return walk(node.program, body, node.inputs, node.wanted)
     try:
         found = rule and rule(node)
     except Unknown:

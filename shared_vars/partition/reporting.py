@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import graph_pieces, xla_kernels
+from shared_vars._tf import graph_pieces
 from shared_vars.partition import updates
-from shared_vars.partition.programs import sizes
+from shared_vars.partition.programs import sizes, xla
 from shared_vars.partition.programs.lowering import Schedule
 from shared_vars.partition.programs.program import Exchange, Traffic
 from shared_vars.partition.rules import RULES
@@ -23,29 +23,25 @@ _warned: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def record(strategy: Any, name: str, mesh: Any, schedule: Schedule, wants_xla: bool) -> None:
-    """Adds a step to the report."""
+    """Adds a step to the report, and warns of a large gather that a rule would have spared."""
+    groups = enumerate(schedule.transfers(), 1)
+    exchanges = tuple(_described(number, x) for number, group in groups for x in group)
     uncompiled = _uncompiled(schedule)
-    if wants_xla and not xla_kernels.has_compiler(mesh.device_type):
-        uncompiled = (UncompiledOps("all", None, "XLA has no compiler for these devices", "", ""),)
+    if wants_xla and not schedule.program.options.compiled:
+        uncompiled = (UncompiledOps("all", None, xla.NO_COMPILER, "", ""),)
     run = TracedRun(
         name,
         len(mesh.devices),
         traces=1,
         compiled=wants_xla and not uncompiled,
         partitioned=True,
-        exchanges=exchanges_of(strategy, schedule),
+        exchanges=exchanges,
         uncompiled=uncompiled,
+        unmirrored=schedule.program.unmirrored_weights,
     )
     tracing_report.record(strategy, run)
-
-
-def exchanges_of(strategy: Any, schedule: Schedule) -> tuple[TracedExchange, ...]:
-    """Also warns of a large gather that a rule would have spared."""
-    groups = enumerate(schedule.transfers(), 1)
-    exchanges = tuple(_described(number, x) for number, group in groups for x in group)
     for exchange in exchanges:
         _warn_of_gather(strategy, exchange)
-    return exchanges
 
 
 def _described(number: int, transfer: Exchange | Traffic) -> TracedExchange:

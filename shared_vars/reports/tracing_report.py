@@ -72,6 +72,7 @@ class TracedRun:
         partitioned: Whether it was traced for one device, and its graph partitioned.
         exchanges: If so, what the replicas exchange.
         uncompiled: If XLA was asked for, the ops that run without it.
+        unmirrored: The trainable variables that were made outside the scope, and have one copy.
     """
 
     step: str
@@ -82,6 +83,7 @@ class TracedRun:
     partitioned: bool = False
     exchanges: tuple[TracedExchange, ...] = ()
     uncompiled: tuple[UncompiledOps, ...] = ()
+    unmirrored: tuple[str, ...] = ()
 
     @property
     def shared(self) -> bool:
@@ -102,7 +104,7 @@ class TracingReport(Printable):
             return "No step has been traced."
         rows = [(x.step, x.replicas, x.traces, _how(x)) for x in self.runs]
         tables = [table(("step", "replicas", "traces", "shared"), rows)]
-        for run in {x.step: x for x in self.runs if x.exchanges or x.uncompiled}.values():
+        for run in {x.step: x for x in self.runs if x.partitioned}.values():
             if run.exchanges:
                 header = ("exchange", "kind", "tensor", "bytes", "for", "layer", "at")
                 lines = table(header, map(_exchange_row, run.exchanges))
@@ -111,6 +113,10 @@ class TracingReport(Printable):
                 left = [(x.op, x.count or "", x.reason, x.layer, x.line) for x in run.uncompiled]
                 lines = table(("op", "count", "because", "layer", "at"), left)
                 tables.append(f"{run.step}, not compiled:\n{lines}")
+            if names := run.unmirrored:
+                more = f" and {len(names) - 3} more" * (len(names) > 3)
+                title = f"{run.step}, not mirrored, since they were made outside the scope"
+                tables.append(f"{title}: {', '.join(names[:3])}{more}")
         return "\n\n".join(tables)
 
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from shared_vars._tf import func_graphs, graph_pieces
-from shared_vars.partition.programs import xla
+from shared_vars.partition.programs import bundles, xla
 from shared_vars.partition.programs.program import Exchange, Joint, Phase, Program
 
 
@@ -32,7 +33,11 @@ class Schedule:
         for node, time in self._times.items():
             if not _is_op(node):
                 steps[time].append(node)
+        # The report and the workers' digest list each tensor, as before it is bundled.
         self._steps = [steps[time] for time in sorted(steps)]
+        if bundles.bundle(program, self._times):
+            program.forget_times()
+            self._times = _times(program)
         pairs = [pair for pair in program.graph.captures if pair[1].op in self._times]
         self.captured = [outer for outer, _ in pairs]
         self._given = [*program.inputs, *(inner for _, inner in pairs)]
@@ -83,6 +88,7 @@ class Schedule:
         done: dict[Any, list[Any]] = {}
         outside = self.program.unordered_by_resources
         awaited = {*outside, *(x for node in outside for x in self.program.after[node])}
+        compiled: dict[Any, Any] = {}
         slots, leaving = self._slots(is_nested=mesh is None)
         for (time, segment), nodes in sorted(slots.items()):
             phase = Phase(time % len(Phase))
@@ -97,7 +103,8 @@ class Schedule:
                         made = _run_joint(group[0], mesh, known, group[0] in awaited)
                     else:
                         stage = _Stage(self.program, nodes, leaving)
-                        made = stage.call(mesh, known, phase, xla.is_compiled(segment))
+                        piece = stage.piece(compiled if xla.is_compiled(segment) else None)
+                        made = stage.call(piece, mesh, known, phase) if piece else []
                 done.update(dict.fromkeys(group, made))
         return [known[x.ref()] for x in self.program.outputs]
 
@@ -135,8 +142,10 @@ class _Stage:
         self._outputs = [x for op in body for x in op.outputs if x.ref() in leaving]
         self._effects = [op for op in body if op in program.after]
         inputs: dict[Any, None] = {}
+        held_back = _held_back(program, ops, leaving)
         for op in ops:
-            graph_pieces.run_after(op, (x for x in program.after.get(op, ()) if x in body))
+            earlier = (*program.after.get(op, ()), *held_back.get(op, ()))
+            graph_pieces.run_after(op, (x for x in earlier if x in body))
             for tensor in op.inputs:
                 if tensor.op.type == "Const":
                     body[tensor.op] = None
@@ -144,19 +153,49 @@ class _Stage:
                     inputs[tensor.ref()] = None
         self._body, self._inputs = list(body), [x.deref() for x in inputs]
 
-    def call(self, mesh: Any, known: dict[Any, list[Any]], phase: Phase, compiled: bool) -> Any:
-        """Adds the results to `known`, and returns the calls."""
+    def piece(self, compiled: dict[Any, Any] | None) -> Any:
+        """The stage as a function, or None if it has nothing to do.
+
+        If XLA is to compile it, `compiled` has the earlier stages' functions. A model's repeated
+        blocks give equal stages, which share a function so that it is compiled once.
+        """
         if not self._outputs and not self._effects:
-            return []
+            return None
         changed = {x.ref() for op in self._effects for x in op.inputs if _may_write(op, x)}
         read_only = [
             at
             for at, x in enumerate(self._inputs)
             if x.dtype == tf.resource and x.ref() not in changed
         ]
-        piece = graph_pieces.Piece(
-            self._body, self._inputs, self._outputs, self._effects, read_only, compiled
+        described = self._body, self._inputs, self._outputs, self._effects, read_only
+        if compiled is None:
+            return graph_pieces.Piece(*described, compiled=False)
+        key = self._structure()
+        if key not in compiled:
+            compiled[key] = graph_pieces.Piece(*described, compiled=True)
+        return compiled[key]
+
+    def _structure(self) -> Any:
+        """All that the stage computes, without the names of its ops."""
+        ops = {op: at for at, op in enumerate(self._body)}
+        tensors = [*self._inputs, *(x for op in ops for x in op.outputs)]
+        numbers = {x.ref(): at for at, x in enumerate(tensors)}
+        return (
+            *((x.dtype, str(x.shape), graph_pieces.variable_spec(x)) for x in self._inputs),
+            *(
+                (
+                    graph_pieces.without_names(op),
+                    *(numbers[x.ref()] for x in op.inputs),
+                    frozenset(ops.get(x) for x in op.control_inputs),
+                )
+                for op in ops
+            ),
+            tuple(numbers[x.ref()] for x in self._outputs),
+            tuple(ops[x] for x in self._effects),
         )
+
+    def call(self, piece: Any, mesh: Any, known: dict[Any, list[Any]], phase: Phase) -> list[Any]:
+        """Adds the results to `known`, and returns the calls."""
         devices: Any = [None] if mesh is None else mesh.devices
         calls = []
         for at, device in enumerate(devices if phase is Phase.EVERY else devices[:1]):
@@ -165,6 +204,20 @@ class _Stage:
         for at, tensor in enumerate(self._outputs):
             known[tensor.ref()] = [x.outputs[at] for x in calls] * (len(devices) // len(calls))
         return calls
+
+
+def _held_back(program: Program, ops: list[Any], leaving: set[Any]) -> dict[Any, list[Any]]:
+    """The ops that each of a stage's ops is to wait for. One that feeds it alone waits with it."""
+    found: dict[Any, list[Any]] = {}
+    body = set(ops)
+    for op in reversed(ops) if program.held_back else ():
+        forms = (x for value in program.held_back.get(op, ()) for x in value.forms.values())
+        found[op] = [x.op for x in forms if x.op.type != "Const"]
+        if not found[op] and op in program.on_rows and _can_wait(program, op):
+            users = {x for x in op.outputs[0].consumers() if x in body}
+            if len(users) == 1 and op.outputs[0].ref() not in leaving:
+                found[op] = found[users.pop()]
+    return found
 
 
 def _may_write(op: Any, tensor: Any) -> bool:
@@ -188,15 +241,32 @@ def _is_op(node: Any, kind: str | None = None) -> bool:
 def _times(program: Program) -> dict[Any, int]:
     """When each live op and step runs. Each comes after those that it needs.
 
-    That is as early as it can, except that what needs no rows waits until it is needed. Weights are
-    then read, and masks drawn, by the stage that uses them.
+    That is as early as it can, except for ops whose results would only take up memory. Those wait
+    until they are needed, so weights are read, and masks drawn, by the stage that uses them.
     """
     times = {node: program.time(node) for node in program.live()}
     needed_at: dict[Any, int] = {}
     for node in reversed(times):
-        waits = _is_op(node) and node.type != "Placeholder" and node not in program.on_rows
-        if waits and node in needed_at and program.phase(node) is Phase.EVERY:
-            times[node] = max(times[node], needed_at[node] - needed_at[node] % len(Phase))
+        latest = needed_at.get(node, 0) // len(Phase) * len(Phase)
+        if latest > times[node] and program.phase(node) is Phase.EVERY and _can_wait(program, node):
+            times[node] = latest
         for earlier in program.needs(node):
             needed_at[earlier] = min(needed_at.get(earlier, times[node]), times[node])
     return times
+
+
+def _can_wait(program: Program, op: Any) -> bool:
+    """Whether it needs no rows, or its input is no larger to keep than its result."""
+    if op not in program.on_rows:
+        return op.type != "Placeholder"
+    if len(op.outputs) != 1 or op in program.after or op.outputs[0].shape.rank is None:
+        return False
+    result = op.outputs[0]
+    large = {x.ref() for x in op.inputs if not _is_smaller(x.shape, result.shape)}
+    kept = [x.deref() for x in large]
+    return [(str(x.shape), x.dtype) for x in kept] == [(str(result.shape), result.dtype)]
+
+
+def _is_smaller(shape: tf.TensorShape, other: tf.TensorShape) -> bool:
+    """Whether `shape` is known, and `other` has more elements or an unknown number."""
+    return shape.is_fully_defined() and shape.num_elements() < (other.num_elements() or math.inf)

@@ -119,7 +119,9 @@ class Program:
         after: For each op or step with state, those that must run before it.
         unordered_by_resources: Those with an effect outside resources.
         uses_unmirrored: Those that use a resource of which there is only one.
+        unmirrored_weights: The names of the trainable variables among such resources.
         on_rows: The ops that work on what comes of the batch. They run as early as they can.
+        held_back: For some ops without state, the values that they are not to run before.
         shaped_by_rows: The tensors whose shapes follow from the number of rows alone.
         gather_queue: Orders the gathers of sharded weights, if there are any.
     """
@@ -140,7 +142,9 @@ class Program:
         self.after: dict[Any, list[Any]] = {}
         self.unordered_by_resources: set[Any] = set()
         self.uses_unmirrored: set[Any] = set()
+        self.unmirrored_weights: tuple[str, ...] = ()
         self.on_rows: set[Any] = set()
+        self.held_back: dict[Any, list[Any]] = {}
         self.shaped_by_rows: set[Any] = set()
         self.gather_queue: Any = None
         self._causes: list[Any] = [None]
@@ -221,6 +225,10 @@ class Program:
     def delay(self, step: Joint, tensor: Any) -> None:
         """Gives an earlier step one more input, which must not depend on that step."""
         step.inputs = [*step.inputs, tensor]
+        self.forget_times()
+
+    def forget_times(self) -> None:
+        """Call after changing the inputs of an op or a step."""
         self._times.clear()
 
     def maker(self, tensor: Any) -> Any:

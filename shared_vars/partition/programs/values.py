@@ -200,8 +200,11 @@ class Value:
         share = self.program.share
         each = tf.shape(held)[axis] // share.held
         around = [share.start * each, (share.total - share.start - share.rows) * each]
-        paddings = [around if at == axis else [0, 0] for at in range(real.shape.rank)]
-        padded = tf.pad(real, paddings)
+        shape = tf.unstack(tf.shape(real))
+        before, after = (
+            tf.zeros([*shape[:axis], x, *shape[axis + 1 :]], real.dtype) for x in around
+        )
+        padded = tf.concat([before, real, after], axis)
         padded.set_shape(self.shape_in(WHOLE))
         return padded
 

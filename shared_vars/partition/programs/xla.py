@@ -16,6 +16,7 @@ import tensorflow as tf
 from shared_vars._tf import graph_pieces, xla_kernels
 from shared_vars.partition.programs.program import Joint, Program
 
+NO_COMPILER = "XLA has no compiler for these devices"
 # XLA draws other numbers than the runtime does, so these are compiled wherever they stand.
 _DRAWS = re.compile("Stateless(?!If|While|Case)|Stateful(?!Partitioned)")
 # XLA has kernels for these. But it pads their results, which it cannot do across a call.
@@ -78,7 +79,7 @@ def _refusal(program: Program, op: Any) -> str | None:
     """Why XLA cannot take an op, whatever is around it."""
     device_type = program.options.device_type
     if not xla_kernels.has_compiler(device_type):
-        return "XLA has no compiler for these devices"
+        return NO_COMPILER
     for node in graph_pieces.nodes_run_by(op):
         if not xla_kernels.has_kernel(node, device_type):
             return f"XLA has no kernel for {node.op}, or none for its dtypes"

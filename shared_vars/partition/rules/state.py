@@ -103,8 +103,7 @@ def _write(node: Node) -> list[Value] | None:
     variable, value = node.inputs
     if _copies(variable) is None:
         return None
-    layout = PARTIAL if variable.copies is Copies.SUMMED else WHOLE
-    op = node.copy([variable.forms[WHOLE], value.get(layout, node.need)])
+    op = node.copy([variable.forms[WHOLE], _for_each_copy(node, variable, value)])
     node.program.order(op, (), [variable])
     return []
 
@@ -161,8 +160,16 @@ def _copy_from_first(node: Node, variable: Value) -> None:
 
 
 def _assign_whole(node: Node, variable: Value, value: Value) -> None:
-    layout = PARTIAL if variable.copies is Copies.SUMMED else WHOLE
-    _assign(node, variable, value.get(layout, node.need))
+    _assign(node, variable, _for_each_copy(node, variable, value))
+
+
+def _for_each_copy(node: Node, variable: Value, value: Value) -> Any:
+    """What a replica writes to its copy, so that the variable gets `value`."""
+    if variable.copies is not Copies.SUMMED:
+        return value.get(WHOLE, node.need)
+    if value.dtype.is_floating and value.dtype.size < 4:  # It is to overflow as on one device.
+        return node.program.share.on_first(value.get(WHOLE, node.need))
+    return value.get(PARTIAL, node.need)
 
 
 def run_with_state(node: Node) -> list[Value]:

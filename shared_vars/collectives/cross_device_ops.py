@@ -1,3 +1,4 @@
+# ruff: noqa: SLF001
 """Makes TensorFlow's collective classes use our keys, the replicas' order and every dtype."""
 
 from __future__ import annotations

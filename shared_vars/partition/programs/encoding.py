@@ -1,7 +1,7 @@
-"""Packs tensors of any dtype into the few vectors of floats that workers add up.
+"""Packs tensors of any dtype into the few vectors of floats that devices or workers add up.
 
-An all-reduce between workers costs milliseconds however small it is, so integers do not get one of
-their own. They travel as digits, which floats add exactly.
+An all-reduce costs a launch, and between workers milliseconds, however small it is. So integers do
+not get one of their own. They travel as digits, which floats add exactly.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 _BUCKET = 4 << 20  # Elements. A bucket can leave while later ones are still being computed.
-_SMALL = 1 << 14  # So many elements may as well join a vector of float64.
+SMALL = 1 << 14  # So many elements may as well join a vector of float64.
 
 
 def can_add(tensor: Any) -> bool:
@@ -21,14 +21,14 @@ def can_add(tensor: Any) -> bool:
     return tensor.shape.is_fully_defined() and tensor.dtype != tf.string
 
 
-def summed(tensors: Sequence[Any], all_reduce: Callable[[Any], Any], workers: int) -> list[Any]:
-    """The sum of each tensor over the workers. `all_reduce` gives that of one vector of floats."""
-    bits = 16 if workers <= 256 else 8  # float32 holds the sum of so many digits.
+def summed(tensors: Sequence[Any], all_reduce: Callable[[Any], Any], terms: int) -> list[Any]:
+    """Each tensor's sum. `all_reduce` gives the sum of so many `terms` for one vector of floats."""
+    bits = 16 if terms <= 256 else 8  # float32 holds the sum of so many digits.
     vectors = [_encoded(x, bits) for x in tensors]
-    sizes = [x.shape[0] or _SMALL for x in vectors]
+    sizes = [x.shape[0] or SMALL for x in vectors]
     narrow = [at for at, x in enumerate(vectors) if x.dtype != tf.float64]
     wide = [at for at, x in enumerate(vectors) if x.dtype == tf.float64]
-    if wide and sum(sizes[at] for at in narrow) < _SMALL:
+    if wide and sum(sizes[at] for at in narrow) < SMALL:
         wide, narrow = wide + narrow, []
     sums: dict[int, Any] = {}
     for group, dtype in ((wide, tf.float64), (narrow, tf.float32)):
@@ -44,7 +44,7 @@ def _buckets(indices: list[int], sizes: list[int]) -> list[list[int]]:
     buckets: list[list[int]] = []
     filled = math.inf
     for at in indices:
-        if filled >= _BUCKET and (not buckets or sizes[at] >= _SMALL):
+        if filled >= _BUCKET and (not buckets or sizes[at] >= SMALL):
             buckets.append([])
             filled = 0
         buckets[-1].append(at)
