@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import shared_vars
+from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
 from tests.support import devices, mirrored
 
 ONE_DEVICE = tf.distribute.get_strategy()
@@ -219,3 +220,20 @@ def test_a_model_with_state_that_is_loaded_before_the_scope(options, tmp_path):
         return [*fit(model).get_weights(), model.predict(X, verbose=0)]
 
     assert_same(trained(mirrored(**options)), trained(ONE_DEVICE))
+
+
+def fit_what_each_worker_made_for_itself(rank, strategy=None):
+    strategy = strategy or shared_vars.MultiWorkerMirroredStrategy(timeout=100)
+    model = make_model(keras)
+    model.set_weights([x + rank for x in model.get_weights()])
+    with strategy.scope():
+        if strategy is not ONE_DEVICE:
+            keras.backend.clear_session()
+        model.compile(make_optimizer(keras.optimizers), "mse")
+    return fit(model).get_weights()
+
+
+def test_workers_train_the_chiefs_model_from_outside(run_cluster):  # noqa: F811
+    expected = fit_what_each_worker_made_for_itself(0, ONE_DEVICE)
+    for weights in run_cluster(fit_what_each_worker_made_for_itself, replicas=2):
+        assert_same(weights, expected)

@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import traceback
 from typing import Any
@@ -10,13 +11,26 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf.classes import wrap_method
-from shared_vars.variables import one_device, variable_copies
+from shared_vars.variables import one_device, scopes, variable_copies
 
 
-def in_own_scope(model: Any, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Outside every scope, a Keras 3 model is compiled in its own, as tf_keras's models are."""
+def keep_in_own_scope(model: Any) -> None:
+    """Has a Keras 3 model open its strategy's scope where it needs to, as tf_keras's models do."""
+    wrap_method(model, "compile", _compile)
+    for name in ("fit", "evaluate", "predict"):
+        wrap_method(model, name, _read_batches)
+
+
+def _compile(model: Any, compile: Any, /, *args: Any, **kwargs: Any) -> Any:
     with one_device.scope_unless_in_one(model.distribute_strategy):
         return compile(*args, **kwargs)
+
+
+def _read_batches(model: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """TensorFlow's iterators refuse the scope of any other strategy than their own."""
+    own = model.distribute_strategy
+    with contextlib.nullcontext() if scopes.in_charge(own) is own else own.scope():
+        return method(*args, **kwargs)
 
 
 def take_model(strategy: Any, model: Any) -> None:
@@ -26,7 +40,7 @@ def take_model(strategy: Any, model: Any) -> None:
     for weight in model.trainable_weights:
         variable_copies.require_trainable(strategy, weight._value)
     vars(model)["_distribute_strategy"] = strategy
-    wrap_method(model, "compile", in_own_scope)
+    keep_in_own_scope(model)
     if model.optimizer is not None:
         optimizers.adopt_from_outside(model.optimizer, strategy)
 

@@ -6,6 +6,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -176,9 +177,13 @@ class _MirroredStrategy:
         else:
             super()._validate_colocate_with_variable(variable)  # type: ignore[misc]
 
+    @autograph.unconverted
     def variable_created_in_scope(self: Any, v: Any) -> bool:
         """tf_keras asks this to learn whether it can train the variable."""
-        if not sys._getframe(1).f_globals["__name__"].startswith("tf_keras."):
+        callers = (
+            x.f_globals.get("__name__", "") for x, _ in traceback.walk_stack(sys._getframe(1))
+        )
+        if not next((x for x in callers if ".autograph." not in x), "").startswith("tf_keras."):
             return super().variable_created_in_scope(v)  # type: ignore[misc]
         variable_copies.require_trainable(self._container_strategy(), v)
         return True
@@ -255,7 +260,7 @@ def adopt_new_layer(layer: Any) -> None:
         keras_steps.adopt_builder(strategy, layer)
         if isinstance(layer, sys.modules["keras"].Model):
             keras_steps.adopt(layer)
-            wrap_method(layer, "compile", compiling.in_own_scope)
+            compiling.keep_in_own_scope(layer)
 
 
 @contextlib.contextmanager
