@@ -99,14 +99,23 @@ def encoder(
     return library.Model(tokens, layers.Dense(classes)(layers.GlobalAveragePooling1D()(x)))
 
 
+FOR_FIT: dict[str, Callable[[], keras.Model]] = {
+    "perceptron": perceptron,
+    "encoder": encoder,
+    "transformer": functools.partial(transformer, 4),
+    "normalized": normalized,
+}
+_INPUT_SHAPES = {"perceptron": (784,), "transformer": (16, 64), "normalized": (16, 16, 3)}
+
+
 @functools.lru_cache(maxsize=1)
 def data_for(model: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Random inputs and labels for "perceptron" or "encoder"."""
+    """Random inputs and labels for one of `FOR_FIT`."""
     random = np.random.default_rng(0)
     if model == "encoder":
         x, classes = random.integers(30522, size=(rows, 16), dtype="int32"), 2
     else:
-        x, classes = random.random((rows, 784), "float32"), 10
+        x, classes = random.random((rows, *_INPUT_SHAPES[model]), "float32"), 10
     return x, random.integers(classes, size=rows)
 
 

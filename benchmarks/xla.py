@@ -1,21 +1,33 @@
-"""What `model.compile(jit_compile=True)` gives and costs under our strategy, on four replicas."""
+"""`fit` under XLA on two replicas, over one device with no strategy. Keras on JAX runs beside it.
+
+Each device compiles for itself, so there are no more replicas than the machine has cores.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from benchmarks import harness, start_up
+from benchmarks import fit, processes
+from benchmarks.fit import Case
 from benchmarks.harness import Row
 
+_NORMALIZED = Case("8 normalized convolutions, 20 x 64", "normalized", "fit", 20, 64, 7, True)
+CASES: Sequence[tuple[Case, Callable[[Case], float]]] = (
+    (Case("Transformer, 20 x 64", "transformer", "fit", 20, 64, 7, True), fit.seconds),
+    (Case("Perceptron, 8 x 8,192", "perceptron", "fit", 8, 8192, 5, True), fit.seconds),
+    (_NORMALIZED, fit.seconds),
+    (_NORMALIZED._replace(title="Their first epoch", rounds=3), fit.first_seconds),
+)
 
-def _start_up(side: str) -> float:
-    return start_up.start_up("ours transformer 4", xla=side == "with")
+
+def rows(cases: Sequence[tuple[Case, Callable[[Case], float]]] = CASES) -> Iterator[Row]:
+    with fit.started([fit.ALONE, fit.OURS], replicas=2) as pools:
+        for case, measure in cases:
+            turns = {side: (pool, measure, case) for side, pool in pools.items()}
+            yield from _compared(case.title, processes.take_turns(turns, case.rounds))
 
 
-def rows() -> Iterator[Row]:
-    for name in ("perceptron", "transformer"):
-        steps = {str(xla): start_up.steady_step(name, xla=xla) for xla in (False, True)}
-        plain, compiled = harness.interleave(steps, rounds=101).values()
-        yield Row(f"Steady step of the {name}: without XLA / with it", plain, compiled)
-    seconds = harness.alternate(_start_up, ("with", "without"), rounds=2)
-    yield Row("Transformer, start-up: with XLA / without it", seconds["with"], seconds["without"])
+def _compared(title: str, seconds: Mapping[str, list[float]]) -> Iterator[Row]:
+    for side in seconds:
+        if side != fit.ALONE:
+            yield Row(f"{title}: {side} / {fit.ALONE}", seconds[side], seconds[fit.ALONE])
