@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.data.ops import dataset_ops, optional_ops
 from tensorflow.python.data.util import structure
 from tensorflow.python.distribute import device_util, input_lib, values
@@ -38,6 +39,30 @@ def shares_of(distributed: Any) -> Any:
     """
     datasets = pipelines(distributed)
     return datasets[0] if len(datasets) == 1 and distributed._replica_order is None else None
+
+
+def rebatched(strategy: Any, dataset: Any) -> Any:
+    """What a MirroredStrategy on one host makes of a dataset whose `auto_shard_policy` is DATA.
+
+    TensorFlow gets there by rewriting a copy of the dataset's graph, with all its arrays.
+    """
+    extended, cardinality = strategy.extended, dataset.cardinality().numpy()
+    replicas = len(extended.worker_devices)
+    shares = distribute._LegacyRebatchDataset(dataset, replicas).prefetch(replicas)
+    may_run_out = input_lib._enable_get_next_as_optional(strategy, dataset, cardinality)
+    distributed = input_lib.DistributedDataset(
+        extended._input_workers,
+        strategy,
+        components=[shares],
+        element_spec=spec_of_batch(strategy, shares.element_spec),
+        enable_get_next_as_optional=may_run_out,
+    )
+    distributed._cardinality = cardinality
+    return distributed
+
+
+def has_one_host(strategy: Any) -> bool:
+    return strategy.extended._input_workers.num_workers == 1
 
 
 def local_replicas(distributed: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shared_vars._tf import distributed_input
 from shared_vars.input import auto_shard, datasets
 from shared_vars.workers.peers import peers_of
 
@@ -28,7 +29,11 @@ def distribute_dataset(
     ):
         return distribute(dataset)
     peers = peers_of(strategy)
-    return distribute(dataset) if peers is None else auto_shard.deal(peers, dataset, distribute)
+    if peers is not None:
+        return auto_shard.deal(peers, dataset, distribute)
+    if options is None and _needs_only_rebatching(strategy, dataset):
+        return datasets.specialized(distributed_input.rebatched(strategy, dataset), for_keras)
+    return distribute(dataset)
 
 
 def datasets_from_function(
@@ -36,6 +41,17 @@ def datasets_from_function(
 ) -> Any:
     """`strategy.distribute_datasets_from_function`, likewise."""
     return datasets.specialized(stock(dataset_fn, options), for_keras)
+
+
+def _needs_only_rebatching(strategy: Any, dataset: Any) -> bool:
+    """True for the datasets that Keras makes of arrays, on several devices of one host."""
+    return (
+        tf.executing_eagerly()
+        and isinstance(strategy, tf.distribute.MirroredStrategy)
+        and len(strategy.extended.worker_devices) > 1
+        and distributed_input.has_one_host(strategy)
+        and dataset.options().experimental_distribute.auto_shard_policy == auto_shard.Policy.DATA
+    )
 
 
 def _with_plain_none(dataset: Any) -> Any:

@@ -110,3 +110,19 @@ def test_like_tensorflow(
 
     ours, stock = strategies(replicas)
     assert seen(ours) == seen(stock)
+
+
+@pytest.mark.parametrize("batching", BATCHES)
+@pytest.mark.parametrize("size", [4, 6])
+def test_the_data_policy_is_like_tensorflows(strategies, batching, size):
+    """Keras gives it to arrays, and we then build the distributed dataset ourselves."""
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+
+    def seen(strategy):
+        dataset = BATCHES[batching](tf.data.Dataset.range(13), size).with_options(options)
+        distributed = strategy.experimental_distribute_dataset(dataset)
+        return distributed.element_spec, distributed.cardinality, by_next(distributed)
+
+    ours, stock = strategies(min(3, DEVICE_COUNT))
+    assert seen(ours) == seen(stock)
