@@ -4,6 +4,7 @@ import os
 import pathlib
 import signal
 import threading
+import time
 
 import pytest
 import tensorflow as tf
@@ -159,3 +160,26 @@ def after_the_main_thread(rank, folder):
 def test_a_cluster_starts_in_threads_that_outlive_the_main_ones(run_cluster, tmp_path):
     run_cluster(after_the_main_thread, size=3, folder=str(tmp_path))
     assert [(tmp_path / str(rank)).read_text() for rank in range(3)] == ["6.0"] * 3
+
+
+def read_in_a_trace(rank, flag):
+    reduce(shared_vars.MultiWorkerMirroredStrategy())
+    strategy = shared_vars.MultiWorkerMirroredStrategy(timeout=SHORT_TIMEOUT, give_up_after=4)
+
+    def batches():
+        yield [1.0, 2.0]
+        while rank == 1 and not os.path.exists(flag):
+            time.sleep(0.1)
+        yield [3.0, 4.0]
+
+    rows = tf.data.Dataset.from_generator(batches, output_signature=tf.TensorSpec([2]))
+    iterator = iter(strategy.experimental_distribute_dataset(rows))
+    read = tf.function(lambda: [next(iterator) for _ in range(2)], autograph=False)
+    error = error_of(read)
+    pathlib.Path(flag).touch()
+    return error
+
+
+def test_a_traced_read_gives_up_on_a_worker_whose_generator_is_stuck(run_cluster, tmp_path):
+    (_, message), _ = run_cluster(read_in_a_trace, flag=str(tmp_path / "gave up"))
+    assert "worker 0 has waited 4 s for worker 1, which may be stuck" in message
