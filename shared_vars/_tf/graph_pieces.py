@@ -81,8 +81,8 @@ def scope_of(op: Any) -> str:
     """
     used, scopes, plain = op.graph._names_in_use, "", []
     for name in op.name.removeprefix("gradient_tape/").split("/")[:-1]:
-        numbered = re.fullmatch(r"(.+)_(\d+)", name)
-        is_repeat = numbered and used.get((scopes + numbered[1]).lower(), 0) > int(numbered[2])
+        numbered = re.fullmatch(r"(.+)_\d+", name)
+        is_repeat = numbered and used.get((scopes + numbered[1]).lower(), 0) > 1
         plain.append(numbered[1] if numbered and is_repeat else name)
         scopes += name + "/"
     return "/".join(plain)
