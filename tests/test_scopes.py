@@ -10,12 +10,13 @@ import tf_keras
 
 import shared_vars
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
-from tests.support import devices, mirrored
+from tests.support import devices, mirrored, needs_xla
 
 ONE_DEVICE = tf.distribute.get_strategy()
 X = np.random.default_rng(0).normal(size=(8, 3)).astype("f")
 Y = X[:, :1]
 LEGACY = tf_keras.optimizers.legacy
+soak = functools.partial(pytest.param, marks=pytest.mark.soak)
 
 
 def make_model(framework):
@@ -97,11 +98,12 @@ def session_cleared(strategy, framework, optimizers, **options):
     return fit(model)
 
 
-PROGRAMS = [model_before, everything_before, optimizer_before, compile_after, strategy_again]
+PROGRAMS = [model_before, optimizer_before, compile_after, strategy_again, session_cleared]
 CASES = [
-    *((x, keras, keras.optimizers) for x in (*PROGRAMS, lora_after, session_cleared)),
-    *((x, tf_keras, tf_keras.optimizers) for x in (model_before, strategy_again, session_cleared)),
+    *((x, keras, keras.optimizers) for x in (*PROGRAMS, lora_after)),
     *((x, tf_keras, LEGACY) for x in (model_before, optimizer_before)),
+    soak(everything_before, keras, keras.optimizers),
+    *(soak(x, tf_keras, tf_keras.optimizers) for x in PROGRAMS),
 ]
 UNMIRRORED = {model_before: 4, everything_before: 4, lora_after: 2}
 
@@ -132,7 +134,7 @@ def test_fit(program, framework, optimizers):
         assert bool(report.owners) == (program not in UNMIRRORED)
 
 
-@pytest.mark.parametrize("program", [lora_after, strategy_again])
+@pytest.mark.parametrize("program", [lora_after, soak(strategy_again)])
 def test_an_eager_fit(program):
     ours, alone = (
         program(x, keras, keras.optimizers, run_eagerly=True) for x in (mirrored(), ONE_DEVICE)
@@ -157,9 +159,13 @@ def loop(strategy, model, optimizer, through):
     return model.get_weights()
 
 
-@pytest.mark.parametrize("through", ["run", "partition"])
-@pytest.mark.parametrize("outside", ["model", "both, under a former strategy"])
+@pytest.mark.parametrize(
+    ("outside", "through"),
+    [("model", "run"), soak("model", "partition"), soak("former", "run"), ("former", "partition")],
+)
 def test_a_loop(outside, through):
+    """The model is from outside every scope, or it and the optimizer are a former strategy's."""
+
     def trained(strategy):
         former = ONE_DEVICE if outside == "model" else again(strategy)
         with former.scope():
@@ -203,7 +209,9 @@ def test_the_default_graph_is_reset_in_the_scope():
     assert not tf.distribute.has_strategy() and not hasattr(tf.Variable(0.0), "values")
 
 
-@pytest.mark.parametrize("options", [{}, {"shard": True}, {"step_written_for": "replicas"}])
+@pytest.mark.parametrize(
+    "options", [{}, soak({"shard": True}), soak({"step_written_for": "replicas"})]
+)
 def test_a_model_with_state_that_is_loaded_before_the_scope(options, tmp_path):
     """Each replica would take its own batch statistics and masks, so that model has none."""
     layers = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.5, seed=1)]
@@ -233,7 +241,17 @@ def fit_what_each_worker_made_for_itself(rank, strategy=None):
     return fit(model).get_weights()
 
 
+@pytest.mark.soak
 def test_workers_train_the_chiefs_model_from_outside(run_cluster):  # noqa: F811
     expected = fit_what_each_worker_made_for_itself(0, ONE_DEVICE)
     for weights in run_cluster(fit_what_each_worker_made_for_itself, replicas=2):
         assert_same(weights, expected)
+
+
+@pytest.mark.soak
+@needs_xla
+def test_xla_and_a_model_that_is_on_none_of_the_replicas_devices():
+    def trained(strategy):
+        return model_before(strategy, keras, keras.optimizers, jit_compile=True).get_weights()
+
+    assert_same(trained(shared_vars.MirroredStrategy(devices(3)[1:])), trained(ONE_DEVICE))

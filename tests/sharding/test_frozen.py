@@ -39,7 +39,13 @@ def make_model(strategy):
 
 
 @pytest.mark.filterwarnings("ignore:.*do not support quantization")
-@pytest.mark.parametrize(("mode", "in_scope"), [("int8", True), ("int8", False), ("int4", False)])
+@pytest.mark.parametrize(
+    ("mode", "in_scope"),
+    [
+        ("int8", False),
+        *(pytest.param(*x, marks=pytest.mark.soak) for x in [("int8", True), ("int4", False)]),
+    ],
+)
 def test_quantize_and_lora_on_a_sharded_model(mode, in_scope, tmp_path):
     def tuned(strategy):
         model = make_model(strategy)

@@ -46,7 +46,9 @@ def test_a_legacy_optimizer_writes_to_its_variables(run_eagerly):
     assert shared_vars.check_replicas(ours)
 
 
-@pytest.mark.parametrize("make", [Decaying, tf_keras.optimizers.legacy.Adagrad])
+@pytest.mark.parametrize(
+    "make", [Decaying, pytest.param(tf_keras.optimizers.legacy.Adagrad, marks=pytest.mark.soak)]
+)
 def test_a_legacy_optimizer_on_sharded_weights(make):
     def model_under(strategy):
         outside = make(0.01)
