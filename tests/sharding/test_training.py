@@ -10,6 +10,7 @@ import tf_keras
 import shared_vars
 from benchmarks.sharding import bytes_moved
 from shared_vars.optimizers import reasons
+from shared_vars.partition.rules import tensor_parallel
 from shared_vars.variables.sharded import SplitVariable
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
 from tests.sharding import twins
@@ -176,11 +177,14 @@ def test_fit_updates_very_large_mirrored_variables_in_parts(monkeypatch):
 
 def fit_on_a_worker(rank):
     shared_vars.variables.sharding.SMALLEST_BYTES = 200
+    tensor_parallel.LEAST_SAVING = 0
     strategy = shared_vars.MultiWorkerMirroredStrategy(timeout=100, shard=True)
     with strategy.scope():
         from_chief = tf.Variable(tf.fill([60], float(rank)))
     model = make_model(strategy, keras.optimizers.Adam)
     twins.fit(model)
+    exchanges = [x for run in strategy.tracing_report().runs for x in run.exchanges]
+    assert {"result from shards", "weight gather"} <= {x.kind for x in exchanges}
     return len(from_chief.shards), from_chief.numpy().max(), state(model)
 
 
