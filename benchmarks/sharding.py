@@ -4,6 +4,8 @@
 that cross between devices need GPUs, and emulated ones will do:
 
 EMULATED_GPUS=4 python -m tests.emulated_gpu -m benchmarks.sharding [memory] [traffic]
+
+Traffic is counted with one row on each device. `benchmarks.generation` is for decoding.
 """
 
 from __future__ import annotations
@@ -125,9 +127,10 @@ def rows() -> Iterator[harness.Row]:
 
 def main(figures: list[str]) -> None:
     print(f"| On {len(gpus())} GPUs | Default | `shard=True` |\n|---|---|---|")
+    dense, lookup, *others = MODELS
     cases = {
-        "memory": (peak_mib, list(MODELS)[:2], "peak of the fullest", "{:.0f} MiB"),
-        "traffic": (traffic, list(MODELS)[2:], "bytes of the busiest / a ring's", "{:.2f}x"),
+        "memory": (peak_mib, [dense, lookup], "peak of the fullest", "{:.0f} MiB"),
+        "traffic": (traffic, [dense, *others], "bytes of the busiest / a ring's", "{:.2f}x"),
     }
     for measure, names, what, form in (cases[figure] for figure in figures or cases):
         for name in names:
