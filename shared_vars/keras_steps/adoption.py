@@ -40,7 +40,11 @@ def adopt_builder(strategy: Any, builder: Any) -> None:
 
 
 def adopt_legacy(model: Any) -> None:
-    """For a tf_keras model that is about to step under one of our strategies."""
+    """For a tf_keras model that is being compiled, or is about to step, under ours."""
+    if isinstance(model.distribute_strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        from shared_vars.keras_steps.cluster_fit import saving  # This imports Keras.
+
+        saving.adopt(model)
     for kind in _STEPS:
         wrap_method(model, f"make_{kind}_function", _make_legacy_function)
 

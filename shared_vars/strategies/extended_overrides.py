@@ -20,7 +20,6 @@ from shared_vars.reports import tracing_report
 from shared_vars.settings import Settings, settings_of
 from shared_vars.sharing.runs import RunSharing
 from shared_vars.strategies import compiling
-from shared_vars.strategies.multi_worker import cluster_overrides as workers
 from shared_vars.strategies.traced_runs import TracedRuns
 from shared_vars.variables import (
     mirrored_variables,
@@ -43,8 +42,6 @@ def install(extended: Any, settings: Settings) -> None:
         distribute.watch_traces(_on_trace)
     elif settings.shard:
         raise ValueError("shard=True needs a strategy that mirrors its variables.")
-    if isinstance(extended._container_strategy(), tf.distribute.MultiWorkerMirroredStrategy):
-        mix_in(extended, _SeveralWorkers)
     extended._settings = settings
     extended._sharing = RunSharing()
     extended._traced_runs = TracedRuns()
@@ -207,14 +204,6 @@ class _MirroredStrategy:
         return result if group else [result]
 
 
-class _SeveralWorkers:
-    """For the StrategyExtended of a multi-worker strategy, as well."""
-
-    def _get_variable_creator_initial_value(self, *args: Any, **kwargs: Any) -> Any:
-        stock = super()._get_variable_creator_initial_value  # type: ignore[misc]
-        return workers.initial_value(self, stock, *args, **kwargs)
-
-
 class _Replica:
     """For the ReplicaContext of a strategy that mirrors its variables."""
 
@@ -254,13 +243,15 @@ def adopt_new_layer(layer: Any) -> None:
     """Specializes a Keras 3 layer or model, if it is being constructed in one of our scopes."""
     strategy = tf.distribute.get_strategy()
     if settings_of(strategy) is not None:
-        from shared_vars import replica_steps  # This imports Keras.
+        from shared_vars import replica_steps  # These import Keras.
+        from shared_vars.keras_steps.cluster_fit import saving
 
         replica_steps.adopt(layer)
         keras_steps.adopt_builder(strategy, layer)
         if isinstance(layer, sys.modules["keras"].Model):
             keras_steps.adopt(layer)
             compiling.keep_in_own_scope(layer)
+            saving.adopt(layer)
 
 
 @contextlib.contextmanager

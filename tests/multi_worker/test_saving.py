@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 import shared_vars
 from shared_vars.workers import files
@@ -18,8 +19,8 @@ from tests.multi_worker.support import assert_close, data, error_of, make_model
 X, _ = data(4)
 
 
-def with_weights(path):
-    model = make_model(1)
+def with_weights(path, library=keras):
+    model = make_model(1, library)
     model.load_weights(path)
     return model
 
@@ -37,6 +38,12 @@ FORMATS = {
     ),
 }
 
+LEGACY_FORMATS = {
+    "legacy.h5": ("save", tf_keras.models.load_model),
+    "legacy": ("save", tf_keras.models.load_model),
+    "legacy_weights.h5": ("save_weights", lambda path: with_weights(path, tf_keras)),
+}
+
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -48,6 +55,9 @@ def worker(rank, folder):
         inputs = keras.Input((4,))
         model = make_model(rank)
         uncompiled = keras.Model(inputs, model(inputs))
+        legacy = make_model(rank, tf_keras)
+        legacy.set_weights(model.get_weights())
+        legacy.compile("sgd", "mse")
 
     def meet():
         peers_of(strategy).exchange("meeting", None, "meeting", patient=True)
@@ -57,6 +67,10 @@ def worker(rank, folder):
         for _ in range(2):  # To a new path, and to one that exists.
             meet()
             save(model, folder / name)
+        meet()
+        found[name] = np.asarray(load(str(folder / name))(X))
+    for name, (method, load) in LEGACY_FORMATS.items():
+        getattr(legacy, method)(folder / name)
         meet()
         found[name] = np.asarray(load(str(folder / name))(X))
 
@@ -72,6 +86,8 @@ def worker(rank, folder):
             error_of(lambda: uncompiled.save(folder / "unzipped", zipped=False)),
             error_of(lambda: uncompiled.save_weights(folder / "new.weights.h5")),
         ]
+    with mock.patch("h5py.Group.create_dataset", side_effect=OSError):
+        found["errors"].append(error_of(lambda: legacy.save(folder / "legacy.h5")))
     with mock.patch("builtins.input", return_value="n"):
         model.save(folder / "model.keras", overwrite=False)
     meet()
@@ -85,7 +101,7 @@ def results(run_cluster, tmp_path_factory):
     return run_cluster(worker, folder=str(tmp_path_factory.mktemp("saved")))
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, *LEGACY_FORMATS])
 def test_all_workers_save_to_one_path(results, name):
     for found in results:
         assert_close([found[name]], [found["expected"]])
@@ -93,7 +109,7 @@ def test_all_workers_save_to_one_path(results, name):
 
 def test_a_save_that_fails_or_is_declined_changes_nothing(results):
     for found in results:
-        assert [kind for kind, _ in found["errors"]] == ["OSError"] * 3
+        assert [kind for kind, _ in found["errors"]] == ["OSError"] * 4
         assert found["unchanged"]
         assert found["hidden"] == []
 

@@ -1,14 +1,14 @@
-"""Makes the files that a Keras 3 model writes appear whole or not at all."""
+"""Makes the files that a Keras model writes appear whole or not at all."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import io
 import os
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from shared_vars._tf import keras_fit
@@ -19,12 +19,19 @@ from shared_vars.workers.peers import peers_of
 _HUB = "hf://"  # Keras uploads to it in one commit.
 
 
-def adopt(layer: Any) -> None:
-    """A model's method that takes something other than a `filepath` first is left as it is."""
-    if isinstance(layer, keras.Model):
-        for name, wrapper in {"save": _save, "save_weights": _save, "export": _export}.items():
-            if list(inspect.signature(getattr(type(layer), name)).parameters)[1:2] == ["filepath"]:
-                wrap_method(layer, name, wrapper)
+def adopt(model: Any) -> None:
+    """Changes a multi-worker strategy's model: those of its methods that begin with `filepath`."""
+    if isinstance(model.distribute_strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        for name, wrapper in {"save": _save, "save_weights": _weights, "export": _export}.items():
+            if list(inspect.signature(getattr(type(model), name)).parameters)[1:2] == ["filepath"]:
+                wrap_method(model, name, wrapper)
+
+
+def _weights(model: Any, stock: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    """A TensorFlow checkpoint, which tf_keras writes to other paths, is renamed into place."""
+    is_checkpoint = not str(filepath).endswith((".h5", ".hdf5", ".keras", ".json"))
+    save = stock if is_checkpoint else functools.partial(_save, model, stock)
+    return save(filepath, *args, **kwargs)
 
 
 def _save(model: Any, stock: Any, /, filepath: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import cluster, keras_owners, runtime, variable_makers
+from shared_vars._tf import cluster, runtime
 from shared_vars._tf.classes import mix_in, require
 from shared_vars.collectives import through_collective
 from shared_vars.workers import arrival, coordination, sigterm
@@ -98,72 +98,58 @@ class _AgreeingExtended:
         self._agreement.settle()
         return super()._call_for_each_replica(fn, args, kwargs)  # type: ignore[misc]
 
+    def _get_variable_creator_initial_value(
+        self, replica_id: int, device: str, primary_var: Any, **kwargs: Any
+    ) -> Any:
+        """A copy's initializer. An eager one is this worker's own, until it is settled."""
+        stock = super()._get_variable_creator_initial_value  # type: ignore[misc]
+        if replica_id > 0:
+            return stock(replica_id, device, primary_var, **kwargs)
+        stated, eager_value = stated_by(kwargs), _eager_value.get()
 
-def initial_value(
-    extended: Any, stock: Any, /, replica_id: int, device: str, primary_var: Any, **kwargs: Any
-) -> Any:
-    """A copy's initializer. An eager one is this worker's own, until the variable is settled.
+        def broadcast(value: tf.Tensor) -> tf.Tensor:
+            arguments = {**kwargs, "initial_value": value, "dtype": value.dtype}
+            return stock(replica_id, device, primary_var, **arguments)()
 
-    `stock` is TensorFlow's `_get_variable_creator_initial_value`, and takes the same arguments.
-    """
-    if replica_id > 0 or not isinstance(extended, _AgreeingExtended):
-        return stock(replica_id, device, primary_var, **kwargs)
-    stated, eager_value = stated_by(kwargs), _eager_value.get()
+        def initializer() -> tf.Tensor:
+            with tf.device(device):
+                value = _initial_tensor(kwargs, stated["path"])
+                if tf.executing_eagerly():
+                    eager_value.append((stated, value))
+                    return value
+                self._agreement.check_now(stated, value)
+                return through_collective(broadcast, value, device)
 
-    def broadcast(value: tf.Tensor) -> tf.Tensor:
-        arguments = {**kwargs, "initial_value": value, "dtype": value.dtype}
-        return stock(replica_id, device, primary_var, **arguments)()
-
-    def initializer() -> tf.Tensor:
-        with tf.device(device):
-            value = kwargs["initial_value"]
-            value = value() if callable(value) else value
-            if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
-                value = value.wrapped_value
-            value = tf.convert_to_tensor(value, kwargs.get("dtype"))
-            if not value.dtype.is_numeric and not value.dtype.is_bool:
-                raise TypeError(
-                    f"Workers can share only numbers and booleans, but '{stated['path']}' has "
-                    f"dtype {value.dtype.name}. Make it outside the strategy's scope."
-                )
-            if tf.executing_eagerly():
-                eager_value.append((stated, value))
-                return value
-            extended._agreement.check_now(stated, value)
-            return through_collective(broadcast, value, device)
-
-    return initializer
-
-
-class WithOwnScope:
-    """For the StrategyExtended of a strategy with or without peers."""
+        return initializer
 
     def _scope(self, strategy: Any) -> Any:
-        agreement = self._agreement if isinstance(self, _AgreeingExtended) else None
-        return _ClusterScope(super()._scope(strategy), agreement)  # type: ignore[misc]
+        return _SettlingScope(super()._scope(strategy), self._agreement)  # type: ignore[misc]
 
 
-class _ClusterScope:
-    """Keras 3 models made in it save whole files. At its end, new variables are settled."""
+def _initial_tensor(arguments: dict[str, Any], path: str) -> tf.Tensor:
+    value = arguments["initial_value"]
+    value = value() if callable(value) else value
+    if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
+        value = value.wrapped_value
+    value = tf.convert_to_tensor(value, arguments.get("dtype"))
+    if not value.dtype.is_numeric and not value.dtype.is_bool:
+        raise TypeError(
+            f"Workers can share only numbers and booleans, but '{path}' has "
+            f"dtype {value.dtype.name}. Make it outside the strategy's scope."
+        )
+    return value
 
-    def __init__(self, scope: Any, agreement: Agreement | None) -> None:
+
+class _SettlingScope:
+    """At its end, the workers settle their new variables."""
+
+    def __init__(self, scope: Any, agreement: Agreement) -> None:
         self._scope, self._agreement = scope, agreement
 
     def __enter__(self) -> Any:
-        outer = variable_makers.active_creators()
-        strategy = self._scope.__enter__()
-        for creator in variable_makers.active_creators():
-            if creator not in outer:
-                keras_owners.on_new_layer(creator, _adopt_layer)
-        return strategy
+        return self._scope.__enter__()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         self._scope.__exit__(kind, error, traceback)
-        if self._agreement and kind is None and not tf.distribute.has_strategy():
+        if kind is None and not tf.distribute.has_strategy():
             self._agreement.settle()
-
-
-def _adopt_layer(layer: Any) -> None:
-    from shared_vars.keras_steps.cluster_fit import saving  # The program has imported Keras by now.
-
-    saving.adopt(layer)

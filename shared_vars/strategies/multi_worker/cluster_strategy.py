@@ -10,7 +10,6 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars._tf import cluster
-from shared_vars._tf.classes import mix_in
 from shared_vars.rewrite.options import Mode
 from shared_vars.strategies import devices
 from shared_vars.strategies.mixin import StrategyMixin
@@ -67,7 +66,6 @@ class MultiWorkerMirroredStrategy(StrategyMixin, cluster_overrides.OneServerStra
         devices.warn_if_one_cpu(self, "For more workers, list them in `TF_CONFIG`.")
         if cluster.running_server() is not None:
             loopback.confine(cluster.running_server())
-        mix_in(self.extended, cluster_overrides.WithOwnScope)
         peers = None if roster is None else peers_of(self, timeout)
         if peers is not None:
             watchdog.watchdog_of(peers.roster).set_times(timeout, give_up_after)
