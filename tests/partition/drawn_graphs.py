@@ -19,7 +19,8 @@ class Graph:
     cond, a loop or a call, which take far longer to trace.
     """
 
-    def __init__(self, seed, batch, variable, control):
+    def __init__(self, seed, batch, variable, control, steps=STEPS, most_axes=4):
+        self.steps, self.most_axes = steps, most_axes
         self.random, self.variable, self.control = random.Random(seed), variable, control
         self.rows = tf.shape(batch)[0]
         self.pool = [(batch, ((1, 1), *((x, 0) for x in batch.shape[1:])))]
@@ -28,9 +29,9 @@ class Graph:
     def grow(self, count):
         for _ in range(count):
             is_control = self.random.random() < self.control
-            step, (x, dims) = self.random.choice(CONTROL if is_control else STEPS), self.pick()
+            step, (x, dims) = self.random.choice(CONTROL if is_control else self.steps), self.pick()
             made = step(self, x, list(dims))
-            if made and _size(made[1]) <= _MOST_ELEMENTS and len(made[1]) < 5:
+            if made and _size(made[1]) <= _MOST_ELEMENTS and len(made[1]) <= self.most_axes:
                 self.pool.append((made[0], tuple(made[1])))
 
     def pick(self):
