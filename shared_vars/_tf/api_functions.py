@@ -28,39 +28,28 @@ def implementations_of(op: Any) -> list[Implementation]:
     functions, name = op.graph._functions, op.get_attr("f").name
     if name not in functions or not _text(functions[name], DEVICE):
         return []
-    called = functions[name]
-    found: dict[str, Implementation] = {}
+    called, found = functions[name], []
+    gradient, extra = _text(called, _BACKWARD), op.outputs[result_count(called.graph) :]
     family = [x for x in functions.values() if _text(x, API) == _text(called, API)]
     plain = [x.graph for x in family if not (_text(x, _FORWARD) or _text(x, _BACKWARD))]
-    for function in (called, *family):
+    users = [x.node_def.attr["f"].func.name for tensor in extra for x in tensor.consumers()]
+    is_returned = {*map(id, extra)} & {*map(id, op.graph.outputs)}
+    if called.graph not in plain or is_returned or any(not x or x != gradient for x in users):
+        return []
+    for function in (called, *(x for x in family if _text(x, DEVICE) != _text(called, DEVICE))):
         graph, backward = function.graph, functions.get(_text(function, _BACKWARD))
-        if (
-            graph in plain
-            and not graph.captures
-            and bool(backward) == bool(_text(called, _BACKWARD))
-        ):
+        if graph in plain and not graph.captures and bool(backward) == bool(gradient):
+            backward = backward and backward.graph
             positions = {id(x): at for at, x in enumerate(graph.outputs)}
-            saved = [positions[id(x)] for x in backward.graph.external_captures] if backward else []
-            device = _text(function, DEVICE)
-            found.setdefault(
-                device, Implementation(device, graph, backward and backward.graph, saved)
-            )
-    extra = op.outputs[result_count(called.graph) :]
-    is_usual = called.graph in plain and {*map(id, extra)}.isdisjoint(map(id, op.graph.outputs))
-    is_usual = is_usual and all(_is_gradient(x, called) for y in extra for x in y.consumers())
-    return list(found.values()) if is_usual else []
+            saved = [positions[id(x)] for x in backward.external_captures] if backward else []
+            found.append(Implementation(_text(function, DEVICE), graph, backward, saved))
+    return found
 
 
 def result_count(graph: Any) -> int:
     """How many outputs a function has before those that it saves for its gradient."""
     results = tf.nest.flatten(graph.structured_outputs, expand_composites=True)
     return sum(x is not None for x in results)
-
-
-def _is_gradient(op: Any, forward: Any) -> bool:
-    return op.type.endswith("PartitionedCall") and op.get_attr("f").name == _text(
-        forward, _BACKWARD
-    )
 
 
 def _text(function: Any, name: str) -> str:

@@ -1,6 +1,6 @@
 """The rules by which ops run on shares, in families. An op that has none runs whole."""
 
-from shared_vars.partition.rules import (
+from shared_vars.partition.rules import (  # noqa: F401  Importing a family registers its rules.
     blocks,
     containers,
     control,
@@ -18,20 +18,4 @@ from shared_vars.partition.rules import (
 )
 from shared_vars.partition.rules.signatures import RULES
 
-__all__ = [
-    "RULES",
-    "blocks",
-    "containers",
-    "control",
-    "elementwise",
-    "equations",
-    "indexing",
-    "integers",
-    "matmul",
-    "neural",
-    "random",
-    "reduce",
-    "shape",
-    "sparse",
-    "state",
-]
+__all__ = ["RULES"]

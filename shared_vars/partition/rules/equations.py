@@ -89,13 +89,10 @@ def read(equation: str, node: Node, broadcasts: bool = False) -> Signature | Non
     if any(len(given[at]) != rank for at, rank in ranks.items()):
         return None
     for at, output in enumerate(node.op.outputs):
-        if output.shape.rank not in (
-            None,
-            len(made[at]),
-        ):  # Such as vectors that were not asked for.
+        if output.shape.rank not in (None, len(made[at])):
             if at in node.wanted:
                 return None
-            made[at] = RESERVED
+            made[at] = RESERVED  # A stand-in, as for singular vectors that were not asked for.
     summed = "".join(filter(str.islower, given[min(ranks)]))
     summed = "".join(x for x in summed if any(x not in y and y != RESERVED for y in made))
     signature = Signature(given, made, summed, broadcasts=broadcasts)

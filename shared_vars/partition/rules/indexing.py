@@ -85,10 +85,9 @@ def _count_from_own_row(
 
 def first_position(node: Node, length: Any) -> Any:
     """Where the replica's share of a split axis begins, given the share's length."""
-    start, held = (
-        tf.cast(x, tf.int64) for x in (node.program.share.start, node.program.share.held)
-    )
-    return tf.cast(length, tf.int64) // held * start
+    share = node.program.share
+    each = tf.cast(length, tf.int64) // tf.cast(share.held, tf.int64)
+    return each * tf.cast(share.start, tf.int64)
 
 
 @rule("GatherNd")

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from shared_vars.partition.programs import sizes
 from shared_vars.partition.programs.facts import Facts
-from shared_vars.partition.programs.layouts import WHOLE, Blocks, Layout, Split
+from shared_vars.partition.programs.layouts import Blocks, Layout, Split
 from shared_vars.partition.programs.nodes import Node
 from shared_vars.partition.programs.share import rescaled
 from shared_vars.partition.programs.values import Need, Value
@@ -111,19 +111,20 @@ def _with_parameters(node: Node) -> list[Value] | None:
     dims = (node.dims(0)[0], None) if is_choice else tuple(node.entries(0))
     split = {at: x.layout.axis for at, x in enumerate(node.inputs) if isinstance(x.layout, Split)}
     axis = max((own + len(dims) - node.rank(at) for at, own in split.items()), default=-1)
-    each = sizes.divided(dims[axis], share.batch_dim) if axis >= 0 else None
-    if not isinstance(each, int) or not all(
-        (own + len(dims) - node.rank(at), node.dims(at)[own]) == (axis, dims[axis])
-        for at, own in split.items()
-    ):
+    if axis < 0 or not isinstance(each := sizes.divided(dims[axis], share.batch_dim), int):
         return None
+    for at, own in split.items():  # Each must be a parameter, with rows along the result's.
+        lines_up = (own + len(dims) - node.rank(at), node.dims(at)[own]) == (axis, dims[axis])
+        if not (lines_up and node.inputs[at].dtype.is_floating):
+            return None
     first, count = share.start * each, share.held * each
     places = tf.clip_by_value(tf.range(share.total * each) - first, 0, count - 1)
     tensors = [
-        x.get(x.layout if at in split else WHOLE, node.need) for at, x in enumerate(node.inputs)
+        tf.gather(x.get(x.layout, node.need), places, axis=split[at])
+        if at in split
+        else node.whole(at)
+        for at, x in enumerate(node.inputs)
     ]
-    for at, own in split.items():
-        tensors[at] = tf.gather(tensors[at], places, axis=own)
     drawn = tf.gather(node.copy(tensors).outputs[0], first + tf.range(count), axis=axis)
     node.program.on_rows.add(drawn.op)
     return [node.result(0, Split(axis), drawn, Facts(dims))]
