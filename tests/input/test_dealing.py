@@ -387,3 +387,17 @@ def test_traced_reads_follow_the_chief(results):
 
 def test_a_dataset_is_freed(results):
     assert results["is_freed"] == (True, True)
+
+
+def three_workers(rank):
+    strategy = shared_vars.MultiWorkerMirroredStrategy()
+    rows = generated(lambda: order(rank))
+    return [read(strategy, x.batch(BATCH))[0] for x in (rows, rows.map(lambda x: x + 0, 2))]
+
+
+@pytest.mark.soak
+def test_the_chief_sends_each_of_three_workers_its_rows(run_cluster):  # noqa: F811
+    for by_worker in zip(*run_cluster(three_workers, size=3)):
+        assert [[x for (share,) in step for x in share] for step in zip(*by_worker)] == batched(
+            order(0)
+        )
