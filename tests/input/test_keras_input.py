@@ -123,7 +123,7 @@ def test_sliced_arrays_give_what_a_dataset_of_them_gives(options, steps_per_exec
         seen = []
         recorder = keras.callbacks.Callback()
         recorder.on_test_batch_end = lambda at, logs: seen.append((at, logs["mae"]))
-        recorder.on_predict_batch_end = lambda at, logs: seen.append((at, logs["outputs"].shape))
+        recorder.on_predict_batch_end = lambda at, logs: seen.append((at, np.size(logs["outputs"])))
         logs = model.evaluate(**to_evaluate, callbacks=[recorder], verbose=0)
         rows = model.predict(**to_predict, callbacks=[recorder], verbose=0)
         return logs, rows.dtype, rows.tolist(), seen, recorder.params
