@@ -12,7 +12,7 @@ from tests import support
 from tests.partition import comparing
 
 BATCH = comparing.numbers(5, 4, 4)
-KERNELS = ["CudnnRNNBackpropV3", "CudnnRNNV3"]
+KERNELS = ["CudnnRNN", "CudnnRNNBackprop"]
 
 
 def with_gradients(fn, weights=()):
@@ -53,6 +53,8 @@ ROW_BY_ROW = {
 
 @pytest.mark.parametrize("name", ROW_BY_ROW)
 def test_nothing_is_exchanged(name):
+    if name == "scan" and support.OLDEST_KERAS:
+        pytest.skip("Keras 3.10 cannot trace it for an open number of rows on one device either.")
     strategy = support.mirrored(3)
     check(strategy, with_gradients(ROW_BY_ROW[name]), True)
     assert not comparing.exchanges(strategy)
@@ -87,7 +89,7 @@ def cudnn_kernels(graph, nodes):
     """Those among some nodes of a GraphDef, and in all that they call."""
     names = {a.func.name for x in nodes for a in x.attr.values()}
     called = (x.node_def for x in graph.library.function if x.signature.name in names)
-    own = {x.op for x in nodes if "Cudnn" in x.op}
+    own = {x.op.removesuffix("V3") for x in nodes if "Cudnn" in x.op}
     return own.union(*(cudnn_kernels(graph, x) for x in called))
 
 
