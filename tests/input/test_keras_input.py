@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_keras
 from tensorflow.core.function.polymorphism import function_type
 
-from tests.support import mirrored
+from tests.support import DEVICE_TYPE, mirrored
 
 X = np.arange(22, dtype="float32").reshape(11, 2)
 SUMS = X.sum(axis=1, keepdims=True)
@@ -130,7 +130,8 @@ def test_sliced_arrays_give_what_a_dataset_of_them_gives(options, steps_per_exec
 
     rows = tf.data.Dataset.from_tensor_slices(((X[::-1], x[1]), y, weights)).batch(5)
     expected = outcome({"x": rows}, {"x": rows})
-    monkeypatch.setattr(model.distribute_strategy, "experimental_distribute_dataset", None)
+    if DEVICE_TYPE == "CPU":  # Accelerators keep tf.data.
+        monkeypatch.setattr(model.distribute_strategy, "experimental_distribute_dataset", None)
     given = {"x": x, "batch_size": 5}
     assert outcome({**given, "y": y, "sample_weight": weights}, given) == expected
 
