@@ -108,7 +108,11 @@ def test_under_xla(name, shard, recwarn, monkeypatch):
     strategy = mirrored(shard=shard)
     got = catalogue.outcome(name, strategy, jit_compile=True)
     assert_alike(name, got, on_one_device(name, jit_compile=True))
-    assert all(run.compiled for run in strategy.tracing_report().runs), strategy.tracing_report()
+    report = strategy.tracing_report()
+    if name == "recurrent":  # Its backward loop has an exchange, so the lists reach another stage.
+        assert all(x.reason.startswith("a list") for run in report.runs for x in run.uncompiled)
+    else:
+        assert all(run.compiled for run in report.runs), report
     assert not [x for x in recwarn if "jit_compile" in str(x.message)]
 
 
