@@ -24,36 +24,25 @@ MODELS: dict[str, Callable[[], keras.Model]] = {
 STRATEGIES = {"TensorFlow": tf.distribute.MirroredStrategy, "ours": shared_vars.MirroredStrategy}
 
 
-def first_step(
-    strategy: tf.distribute.Strategy, name: str, xla: bool = False
-) -> tuple[keras.Model, Any]:
+def first_step(strategy: tf.distribute.Strategy, name: str) -> tuple[keras.Model, Any]:
     """Builds a model and fits it to one batch. Returns both."""
     with strategy.scope():
         model = MODELS[name]()
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.AdamW(), loss, jit_compile=xla or "auto")
+        model.compile(keras.optimizers.AdamW(), loss)
     batch = np.ones((ROWS, *model.input_shape[1:]), model.inputs[0].dtype), np.ones(ROWS, "int32")
     model.fit(*batch, batch_size=ROWS, verbose=0)
     return model, batch
 
 
-def start_up(side: str, xla: bool = False) -> float:
+def start_up(side: str) -> float:
     """The seconds for a side such as "ours transformer 8"."""
     strategy_name, name, replicas = side.split()
     shared_vars.split_cpu(int(replicas))
     strategy = STRATEGIES[strategy_name]([f"CPU:{index}" for index in range(int(replicas))])
     start = time.perf_counter()
-    first_step(strategy, name, xla)
+    first_step(strategy, name)
     return time.perf_counter() - start
-
-
-def steady_step(name: str, xla: bool = False) -> Callable[[], object]:
-    strategy = shared_vars.MirroredStrategy([f"CPU:{i}" for i in range(4)])
-    model, batch = first_step(strategy, name, xla)
-    batches = tf.data.Dataset.from_tensors(batch).repeat()
-    return functools.partial(
-        model.train_function, iter(strategy.experimental_distribute_dataset(batches))
-    )
 
 
 def rows() -> Iterator[Row]:

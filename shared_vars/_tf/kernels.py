@@ -11,10 +11,11 @@ from tensorflow.python.framework import kernels, op_def_registry
 @functools.cache
 def _constraints(op: str, device_type: str) -> list[dict[str, frozenset[int]]]:
     """For each kernel that the device can use, the dtypes that it allows for each attribute."""
+    fallback = None if device_type.startswith("XLA") else "DEFAULT"
     return [
         {rule.name: frozenset(rule.allowed_values.list.type) for rule in kernel.constraint}
         for kernel in kernels.get_registered_kernels_for_op(op).kernel
-        if kernel.device_type in (device_type, "DEFAULT")
+        if kernel.device_type in (device_type, fallback)
     ]
 
 
