@@ -25,6 +25,7 @@ from shared_vars._tf import (
     keras_functions,
     keras_layers,
     keras_optimizers,
+    keras_owners,
     keras_trainer,
     runtime,
 )
@@ -45,6 +46,7 @@ def recorded(monkeypatch, name):
 
     # The lookups pass over the package's own frames, so this one must look like those.
     monkeypatch.setattr(
+        keras_owners,
         keras_trainer,
         name,
         type(record)(record.__code__, {"__name__": "shared_vars.test"}, closure=record.__closure__),
@@ -70,7 +72,7 @@ def use(library, strategy, **options):
     assert [(x.name, x.is_tf_keras, x.model, x.epochs is not None) for x in loops] == [
         (name, library is tf_keras, model, True) for name in ("fit", "evaluate", "predict")
     ]
-    assert keras_trainer.is_legacy(model) == (library is tf_keras)
+    assert keras_owners.is_tf_keras_model(model) == (library is tf_keras)
     return model
 
 

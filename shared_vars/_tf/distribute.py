@@ -41,11 +41,6 @@ def replica_index() -> int:
     return values_util.get_current_replica_id_as_int()
 
 
-def index_of_own_parts() -> int:
-    """The running replica's index, for picking its launcher or its copy of a variable."""
-    return distribute_lib.get_replica_context()._local_replica_id
-
-
 def current_device_of(strategy: Any) -> int | None:
     """The position of the device for which a replica, an `update` or `as_device` is running."""
     return replica_index() if in_replica_of(strategy) else distribute_lib.get_update_replica_id()
@@ -154,7 +149,7 @@ def collective_ops(extended: Any) -> Any:
 
 def launcher(extended: Any) -> Any:
     """What starts collectives on the device of the replica that is running."""
-    return collective_ops(extended)._launchers[index_of_own_parts()]
+    return collective_ops(extended)._launchers[replica_index()]
 
 
 def ordering_tokens(extended: Any) -> list[Any]:

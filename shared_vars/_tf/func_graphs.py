@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import types
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api
 from tensorflow.python.distribute import distribute_utils, values
 from tensorflow.python.framework import auto_control_deps, auto_control_deps_utils
-from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 from tensorflow.python.ops import resource_variable_ops
 
 UNORDERED_RANDOM_OPS = auto_control_deps.LEGACY_RANDOM_OPS
@@ -44,18 +42,6 @@ def link_handles(variable: Any) -> None:
         for copy in variable.values:
             if hasattr(copy, "_distributed_container"):
                 copy.handle._copy_of = weakref.ref(variable)
-
-
-def operations(graph: Any) -> Iterator[Any]:
-    """The ops of a graph and of every function in its library."""
-    yield from graph.get_operations()
-    for function in list(graph._functions.values()):
-        if getattr(function, "function_type", True) is not None:
-            body = function.graph
-        else:  # A stage of a partitioned graph has only its definition.
-            with graph.as_default():
-                body = function_def_to_graph(function.definition)
-        yield from body.get_operations()
 
 
 def called_graphs(graph: Any) -> list[Any]:

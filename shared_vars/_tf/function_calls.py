@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function import (
-    function_type_utils,
-)
+from tensorflow.python.eager.polymorphic_function import function_type_utils
 
 from shared_vars._tf.classes import require
 

@@ -10,12 +10,7 @@ import tensorflow as tf
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import (
-    c_api_util,
-    func_graph,
-    function_def_to_graph,
-    ops,
-)
+from tensorflow.python.framework import c_api_util, func_graph, function_def_to_graph, ops
 from tensorflow.python.framework.auto_control_deps_utils import READ_ONLY_RESOURCE_INPUTS_ATTR
 from tensorflow.python.ops import handle_data_util
 

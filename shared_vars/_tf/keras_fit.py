@@ -15,8 +15,8 @@ from tensorflow.python.ops.lookup_ops import LookupInterface
 
 from shared_vars._tf.classes import require, wrap_method
 
-_TRAINER = "keras.src.backend.tensorflow.trainer"
-_LEGACY_TRAINER = "tf_keras.src.engine.training"
+TRAINER = "keras.src.backend.tensorflow.trainer"
+LEGACY_TRAINER = "tf_keras.src.engine.training"
 _BACKUP_FILES = (
     "_weights_path",
     "_training_metadata_path",
@@ -57,8 +57,8 @@ def running_loops() -> list[Loop]:
     loops = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
         name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
-        if name in ("fit", "evaluate", "predict") and module in (_TRAINER, _LEGACY_TRAINER):
-            own, is_legacy = frame.f_locals, module == _LEGACY_TRAINER
+        if name in ("fit", "evaluate", "predict") and module in (TRAINER, LEGACY_TRAINER):
+            own, is_legacy = frame.f_locals, module == LEGACY_TRAINER
             epochs = own.get("data_handler" if is_legacy else "epoch_iterator")
             loops.append(Loop(name, is_legacy, own["self"], epochs))
     return loops
@@ -133,9 +133,9 @@ def deferring(backup: Any, notify: Callable[[], None]) -> contextlib.AbstractCon
 
 
 @contextlib.contextmanager
-def replaced(callback: Any, attributes: dict[str, Any]) -> Iterator[None]:
-    """Gives a callback other attributes for a while."""
-    own = vars(callback)
+def replaced(owner: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    """Gives a callback or a model other attributes for a while."""
+    own = vars(owner)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
     try:

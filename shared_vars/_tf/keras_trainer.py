@@ -7,14 +7,13 @@ import copy
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
 from shared_vars._tf import func_graphs, keras_owners
+from shared_vars._tf.keras_fit import LEGACY_TRAINER, TRAINER, replaced
 
-_LEGACY_TRAINER = "tf_keras.src.engine.training"
-_TRAINER = "keras.src.backend.tensorflow.trainer"
 # Keras's epoch iterator puts two frames between the trainer and a dataset, and we add a few.
 _FRAMES_SEARCHED = 8
 
@@ -42,7 +41,7 @@ def caller() -> Caller | None:
     for _ in range(_FRAMES_SEARCHED):
         if frame is None:
             break
-        if frame.f_globals.get("__name__") == _TRAINER:
+        if frame.f_globals.get("__name__") == TRAINER:
             owner = frame.f_locals.get("self")
             if hasattr(owner, "data_adapter") and frame.f_code.co_name == "__next__":
                 epochs = owner
@@ -96,10 +95,10 @@ def build_from(model: Any, make_batch: Callable[[], Any]) -> None:
 def step_of(fn: Any) -> tuple[Any, str] | None:
     """If `fn` is a step of a Keras 3 or a tf_keras model, the model and the step's name."""
     found = keras_owners.step_of(fn)
-    if found is not None or _LEGACY_TRAINER not in sys.modules:
+    if found is not None or LEGACY_TRAINER not in sys.modules:
         return found
     inner = func_graphs.uncompiled(fn)
-    if not (inspect.isfunction(inner) and inner.__module__ == _LEGACY_TRAINER):
+    if not (inspect.isfunction(inner) and inner.__module__ == LEGACY_TRAINER):
         return None
     # AutoGraph may have rewritten the function around this one, and so its qualified name.
     names = [x for x in inner.__code__.co_names if x in ("train_step", "test_step", "predict_step")]
@@ -114,7 +113,7 @@ def is_running_step() -> bool:
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("shared_vars.", "tensorflow.")):
-            return module in (_TRAINER, _LEGACY_TRAINER)
+            return module in (TRAINER, LEGACY_TRAINER)
         frame = frame.f_back
     return False
 
@@ -122,9 +121,7 @@ def is_running_step() -> bool:
 def legacy_model_opening_scope() -> Any:
     """The tf_keras model, if the caller's caller is one of its methods, such as `fit`."""
     frame = sys._getframe(2)
-    return (
-        frame.f_locals.get("self") if frame.f_globals.get("__name__") == _LEGACY_TRAINER else None
-    )
+    return frame.f_locals.get("self") if frame.f_globals.get("__name__") == LEGACY_TRAINER else None
 
 
 def asking_about_xla() -> Any:
@@ -142,33 +139,24 @@ def wants_xla(model: Any) -> bool:
 
 def without_xla(model: Any) -> contextlib.AbstractContextManager[None]:
     """In this scope Keras makes its functions without XLA."""
-    return _setting(model, "_jit_compile", False)
+    return replaced(model, {"_jit_compile": False})
 
 
 def without_strategy(model: Any) -> contextlib.AbstractContextManager[None]:
     """In this scope the model seems to have been made under no strategy."""
-    return _setting(model, "_distribute_strategy", None)
-
-
-@contextlib.contextmanager
-def _setting(model: Any, name: str, value: Any) -> Iterator[None]:
-    usual, vars(model)[name] = vars(model)[name], value
-    try:
-        yield
-    finally:
-        vars(model)[name] = usual
+    return replaced(model, {"_distribute_strategy": None})
 
 
 def is_backed_up(model: Any) -> bool:
     """Whether the model's `fit` is running, with a `BackupAndRestore` on this or another worker."""
     keras = sys.modules["keras"]
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        is_fit = frame.f_code.co_name == "fit" and frame.f_globals.get("__name__") == _TRAINER
+        is_fit = frame.f_code.co_name == "fit" and frame.f_globals.get("__name__") == TRAINER
         if is_fit and frame.f_locals["self"] is model:
             given = frame.f_locals["callbacks"]
             is_list = isinstance(given, keras.callbacks.CallbackList)
             return any(
-                isinstance(x, keras.callbacks.BackupAndRestore) or getattr(x, "a_peer_backs_up", 0)
+                isinstance(x, keras.callbacks.BackupAndRestore) or getattr(x, "any_backs_up", False)
                 for x in (given.callbacks if is_list else keras.tree.flatten(given))
             )
     return False
@@ -178,8 +166,3 @@ def is_making_global_seed() -> bool:
     """Whether Keras is making the generator from which ops that are given no seed draw."""
     frames = traceback.walk_stack(sys._getframe(1))
     return any(frame.f_code.co_name == "global_seed_generator" for frame, _ in frames)
-
-
-def is_legacy(model: Any) -> bool:
-    """Whether it is a model of tf_keras, which has XLA compile its step by itself."""
-    return _LEGACY_TRAINER in sys.modules and isinstance(model, sys.modules[_LEGACY_TRAINER].Model)

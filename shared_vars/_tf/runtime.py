@@ -53,6 +53,15 @@ def plain_variable(value: Any, device: str = "CPU:0", **arguments: Any) -> Any:
         return resource_variable_ops.ResourceVariable(value, **{"trainable": False, **arguments})
 
 
+def initial_tensor(arguments: dict[str, Any]) -> tf.Tensor:
+    """The first value of the variable that a creator is asked to make."""
+    value = arguments["initial_value"]
+    value = value() if callable(value) else value
+    if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
+        value = value.wrapped_value
+    return tf.convert_to_tensor(value, arguments.get("dtype"))
+
+
 def assign_here(variable: Any, value: Any) -> None:
     """Sets the current device's copy alone, whatever the variable's aggregation."""
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)

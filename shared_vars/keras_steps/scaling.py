@@ -12,9 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import (
-    func_graphs,
-)
+from shared_vars._tf import func_graphs
 from shared_vars.reports import source_lines
 
 _PASS_ON = ("Cast", "Identity", "Mul", "Neg", "RealDiv")

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from shared_vars import partition
-from shared_vars._tf import autograph, distribute, func_graphs, keras_trainer
+from shared_vars._tf import autograph, distribute, func_graphs, keras_owners, keras_trainer
 from shared_vars.keras_steps import building, results, scaling
 from shared_vars.settings import Settings, settings_of
 from shared_vars.workers.bulletin import bulletin_of
@@ -109,7 +109,7 @@ def run(strategy: Any, fn: Any, args: Any, kwargs: Any, each_replica: Callable[.
         step = Step(strategy, model, name, func_graphs.uncompiled(fn))
         whole = step.run_eagerly(args[0]) if tf.executing_eagerly() else step.call(args[0])
         return results.of_run(strategy, whole, name)
-    if keras_trainer.is_legacy(model):  # It deals every batch out, and its metrics cover all rows.
+    if keras_owners.is_tf_keras_model(model):  # It deals batches out, and has metrics of all rows.
         return each_replica(fn, args, kwargs)
     from shared_vars.keras_steps import on_replicas  # This imports Keras.
 

@@ -8,9 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 SMALLEST_SPLIT_BYTES = 1 << 20
-_BUSIEST = (
-    1.25  # Times an even share. That owner's link then carries under 1.2 times a ring's bytes.
-)
+_BUSIEST = 1.25  # Times an even share. Its link then carries under 1.2 times a ring's bytes.
 
 
 @dataclasses.dataclass(frozen=True)

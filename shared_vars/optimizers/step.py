@@ -51,7 +51,7 @@ def on_owners(
     strategy = keras_optimizers.strategy_of(optimizer)
     if one_device.is_tracing(strategy):
         recipients, tensors = reduction.route_gradients(
-            optimizer, packer, gradients, variables, partition.parts_of
+            optimizer, packer, gradients, variables, partition.shards_of
         )
         _OwnedStep(strategy, optimizer, packer, scaler, recipients).hand_over(tensors)
         return

@@ -238,7 +238,7 @@ def _with_sums(
     strategy = keras_optimizers.strategy_of(optimizer)
     sums = reduction.sum_everywhere(grads, variables)
     if reasons.all_mirrored(keras_optimizers.trained(optimizer) if optimizer.built else variables):
-        with distribute.as_device(strategy, distribute.index_of_own_parts()):
+        with distribute.as_device(strategy, distribute.replica_index()):
             return then(sums)
     sharded.require_replicas_own_graph("The optimizer steps")
 

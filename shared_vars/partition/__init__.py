@@ -8,7 +8,7 @@ device's graph, and `assembly` does the rest: `propagation` turns the graph into
 from shared_vars.partition.partitioned import Message, Partitioned, into_shares
 from shared_vars.partition.programs.nodes import CannotPartition
 from shared_vars.partition.rules.reduce import share_mean
-from shared_vars.partition.rules.weights import parts_of
+from shared_vars.partition.rules.weights import shards_of
 from shared_vars.partition.updates import HandedOver, hand_over
 
 __all__ = [
@@ -18,6 +18,6 @@ __all__ = [
     "Partitioned",
     "hand_over",
     "into_shares",
-    "parts_of",
+    "shards_of",
     "share_mean",
 ]

@@ -231,7 +231,7 @@ class _FirstReplicaVariable:
     def _update_replica(self: Any, update_fn: Any, value: Any, **kwargs: Any) -> Any:
         strategy = self.distribute_strategy
         if nested.applies(strategy.extended):
-            copy = distribute.copy_on(distribute.index_of_own_parts(), self)
+            copy = distribute.copy_on(distribute.replica_index(), self)
             return update_fn(copy, nested.first_replicas_value(value, self.dtype), **kwargs)
         # TensorFlow would give each worker the value of that worker's first replica.
         if distribute.has_several_workers(strategy):
@@ -299,10 +299,7 @@ def _adopt_builders(strategy: Any) -> None:
     builders = keras_owners.building()
     if not builders:
         return
-    from shared_vars import (
-        optimizers,  # These import Keras, which the program has by now.
-        replica_steps,
-    )
+    from shared_vars import optimizers, replica_steps  # These import Keras.
     from shared_vars.keras_steps import cluster_fit
 
     keras_steps.adopt_builder(strategy, builders[-1])

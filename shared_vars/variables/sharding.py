@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute
+from shared_vars._tf import distribute, runtime
 from shared_vars.variables import keras_weights, mirrored_variables, one_device
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable, host_of
@@ -24,7 +24,7 @@ def create(strategy: Any, mirror: Callable[..., Any], **arguments: Any) -> Any:
     reason = _reason_in_arguments(strategy, arguments, weight is not None)
     if reason is None:
         with tf.init_scope(), one_device.stop_recording(), tf.device(host_of(strategy)):
-            arguments["initial_value"] = value = _first_value(arguments)
+            arguments["initial_value"] = value = runtime.initial_tensor(arguments)
             cut = Cut.of(value.shape, len(strategy.extended.worker_devices))
             reason = _reason_in_value(value, arguments.get("shape"), cut)
             if cut is not None and reason is None and is_large(value.shape, value.dtype):
@@ -76,14 +76,6 @@ def _reason_in_value(value: tf.Tensor, shape: Any, cut: Cut | None) -> str | Non
     if shape is not None and tf.TensorShape(shape) != value.shape:
         return "its shape is not fixed"
     return "each of its axes is shorter than the number of devices" if cut is None else None
-
-
-def _first_value(arguments: dict[str, Any]) -> tf.Tensor:
-    value = arguments["initial_value"]
-    value = value() if callable(value) else value
-    if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
-        value = value.wrapped_value
-    return tf.convert_to_tensor(value, arguments.get("dtype"))
 
 
 def _sharded(strategy: Any, cut: Cut, arguments: dict[str, Any]) -> SplitVariable:

@@ -172,9 +172,19 @@ def older_backup(strategy, rank, folder):
     return restarted, fit(), alive
 
 
+def unbuilt(strategy, rank, folder):
+    """Only the chief backs up, and a model with a backup is built before its first step."""
+    with strategy.scope():
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    backups = [] if rank else [callbacks.BackupAndRestore(folder / "unbuilt")]
+    model.fit(known_length(), callbacks=backups, shuffle=False, verbose=0)
+    return model.get_weights()
+
+
 def worker(rank, folder):
     strategy = shared_vars.MultiWorkerMirroredStrategy()
-    return restarts(strategy, rank, Path(folder)), older_backup(strategy, rank, Path(folder))
+    return [job(strategy, rank, Path(folder)) for job in (restarts, older_backup, unbuilt)]
 
 
 @pytest.fixture(scope="module")
@@ -199,18 +209,24 @@ INTERRUPTIONS = {
 
 @pytest.mark.parametrize("case", INTERRUPTIONS)
 def test_weights_slots_checkpoint_and_log_are_those_of_an_unbroken_run(results, case):
-    for found, _ in results:
+    for found, _, _ in results:
         assert found[case][0][0] == INTERRUPTIONS[case]
         assert_unbroken(*found[case])
 
 
 def test_a_backup_of_an_earlier_release_restores(results):
-    for _, (restarted, unbroken, _) in results:
+    for _, (restarted, unbroken, _), _ in results:
         assert_equal(restarted, unbroken)
 
 
 def test_a_child_that_a_callback_forks_can_be_terminated_at_once(results):
-    assert [codes for _, (_, _, codes) in results] == [[-signal.SIGTERM]] * 2
+    assert [codes for _, (_, _, codes), _ in results] == [[-signal.SIGTERM]] * 2
+
+
+def test_all_workers_build_a_model_that_only_the_chief_backs_up(results):
+    (_, _, chiefs), (_, _, others) = results
+    assert len(chiefs) == 2
+    assert_equal(others, chiefs)
 
 
 @pytest.mark.quick

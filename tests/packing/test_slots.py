@@ -262,7 +262,8 @@ def compiled_steps(run):
         concretes.append(step.get_concrete_function([tf.ones(v.shape) for v in variables]))
 
     in_replicas(run, replica).get_concrete_function()
-    return [[op.type for op in func_graphs.operations(each.graph)] for each in concretes[-2:]]
+    graphs = [[each.graph, *func_graphs.called_graphs(each.graph)] for each in concretes[-2:]]
+    return [[op.type for graph in own for op in graph.get_operations()] for own in graphs]
 
 
 def test_xla_gets_the_same_step_from_every_replica(run):

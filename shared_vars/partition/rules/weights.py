@@ -35,7 +35,7 @@ def captured(given: Value, outer: Any, inner: Any) -> Value:
     return gathering.ShardedResource(given, variable)
 
 
-def parts_of(gradient: Any, cut: Cut) -> list[Any]:
+def shards_of(gradient: Any, cut: Cut) -> list[Any]:
     """In a trace for one device, each device's shard of a gradient, to be given to `hand_over`.
 
     One tensor stands for all of them, so it does not have the shape of any.

@@ -127,11 +127,7 @@ class _AgreeingExtended:
 
 
 def _initial_tensor(arguments: dict[str, Any], path: str) -> tf.Tensor:
-    value = arguments["initial_value"]
-    value = value() if callable(value) else value
-    if isinstance(value, tf.__internal__.tracking.CheckpointInitialValue):
-        value = value.wrapped_value
-    value = tf.convert_to_tensor(value, arguments.get("dtype"))
+    value = runtime.initial_tensor(arguments)
     if not value.dtype.is_numeric and not value.dtype.is_bool:
         raise TypeError(
             f"Workers can share only numbers and booleans, but '{path}' has "
