@@ -55,17 +55,18 @@ def rows() -> Iterator[harness.Row]:
             floor = [a + b for a, b in zip(times.pop(ALONE), times.pop("all-reduce"))]
             for side, seconds in times.items():
                 yield harness.Row(f"{name.capitalize()}: {side} / the floor", seconds, floor)
-        yield from image_rows(sides[OURS])
+    yield from image_rows()
 
 
-def image_rows(workers: processes.Side) -> Iterator[harness.Row]:
-    pairs = ((EQUAL, UNCHECKED), (UNSEEDED, SEEDED), (BY_ROWS, BY_FILES))
+def image_rows() -> Iterator[harness.Row]:
+    """Each pair has workers of its own, so that no other pair's allocations affect it."""
     with tempfile.TemporaryDirectory() as folder:
         _write_records(folder)
-        turns = {x: (workers, _image_step, (x, folder)) for pair in pairs for x in pair}
-        times = processes.take_turns(turns, IMAGE_ROUNDS)
-    for top, bottom in pairs:
-        yield harness.Row(f"Images of 128 pixels: {top} / {bottom}", times[top], times[bottom])
+        for top, bottom in ((EQUAL, UNCHECKED), (UNSEEDED, SEEDED), (BY_ROWS, BY_FILES)):
+            with processes.started(2, _start, OURS) as workers:
+                turns = {x: (workers, _image_step, (x, folder)) for x in (top, bottom)}
+                times = processes.take_turns(turns, IMAGE_ROUNDS)
+            yield harness.Row(f"Images of 128 pixels: {top} / {bottom}", times[top], times[bottom])
 
 
 def _write_records(folder: str) -> None:

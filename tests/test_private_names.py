@@ -46,7 +46,6 @@ def recorded(monkeypatch, name):
 
     # The lookups pass over the package's own frames, so this one must look like those.
     monkeypatch.setattr(
-        keras_owners,
         keras_trainer,
         name,
         type(record)(record.__code__, {"__name__": "shared_vars.test"}, closure=record.__closure__),

@@ -74,7 +74,7 @@ def test_layers_as_they_are_constructed():
     def creator(next_creator, **arguments):
         return next_creator(**arguments)
 
-    keras_owners.on_new_layer(creator, made.append)
+    keras_owners.on_new_layer_under(creator, made.append)
     with tf.variable_creator_scope(creator):
         layers = [keras.layers.Dense(1), keras.layers.Dense(1, name="named")]
         layers[0](keras.ops.abs(keras.Input((1,))))
