@@ -106,7 +106,9 @@ class Arguments:
                 if not isinstance(share, tf.Tensor):
                     flat += tf.nest.flatten(share, expand_composites=True)
                 elif role in (Role.SHARES, Role.JOINED) and not share.shape[0]:
-                    flat.append(tf.zeros([0, *spec.shape[1:]], spec.dtype))
+                    # An input from another device would get new kernels, which draw afresh.
+                    with tf.device(share.device):
+                        flat.append(tf.zeros([0, *spec.shape[1:]], spec.dtype))
                 else:
                     flat.append(share)
         return flat

@@ -169,7 +169,7 @@ def test_report_names_each_exchange_and_its_line(strategy):
 
 def test_one_warning_for_a_large_gather_that_a_rule_would_spare(strategy):
     def step(x):
-        return tf.reduce_sum(tf.math.zeta(x + 2, 1.0 + x))
+        return tf.nn.fractional_avg_pool(x[..., None, None], [1, 2, 1, 1], seed=1)[0]
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -177,7 +177,7 @@ def test_one_warning_for_a_large_gather_that_a_rule_would_spare(strategy):
         for rows in (8, 4096, 4100):
             strategy.partition(step).concrete_function(tf.ones([rows, 256]))
     (warning,) = caught
-    assert "no rule for running Zeta (test_function.py" in str(warning.message)
+    assert "no rule for running FractionalAvgPool (test_function.py" in str(warning.message)
 
 
 def state_of(model):

@@ -140,6 +140,7 @@ def test_every_rule_has_a_case():
     ids=["even", "uneven", "open"],
 )
 def test_rules_agree_with_one_device_and_spare_the_gather(forms, every_op, each, counts):
+    tf.random.set_seed(None)  # A seeded draw runs once, on the whole batch.
     _shapes_for_seven_rows()
     strategy, open_rows = support.mirrored(len(counts[0])), len(counts) > 1
     with strategy.scope():

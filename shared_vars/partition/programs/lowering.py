@@ -207,13 +207,18 @@ class _Stage:
 
 
 def _held_back(program: Program, ops: list[Any], leaving: set[Any]) -> dict[Any, list[Any]]:
-    """The ops that each of a stage's ops is to wait for. One that feeds it alone waits with it."""
+    """The ops that each of a stage's ops is to wait for. One that feeds it alone waits with it.
+
+    No cycle can come of it: an op waits only for older ones, and nothing waits for such a feeder.
+    """
     found: dict[Any, list[Any]] = {}
-    body = set(ops)
-    for op in reversed(ops) if program.held_back else ():
-        forms = (x for value in program.held_back.get(op, ()) for x in value.forms.values())
-        found[op] = [x.op for x in forms if x.op.type != "Const"]
-        if not found[op] and op in program.on_rows and _can_wait(program, op):
+    for op in ops if program.held_back else ():
+        forms = (x.op for value in program.held_back.get(op, ()) for x in value.forms.values())
+        made_at = graph_pieces.position(op)
+        found[op] = [x for x in forms if x.type != "Const" and graph_pieces.position(x) < made_at]
+    body, awaited = set(ops), {x for earlier in found.values() for x in earlier}
+    for op in reversed(found):
+        if not (found[op] or op in awaited) and op in program.on_rows and _can_wait(program, op):
             users = {x for x in op.outputs[0].consumers() if x in body}
             if len(users) == 1 and op.outputs[0].ref() not in leaving:
                 found[op] = found[users.pop()]
