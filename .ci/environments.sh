@@ -1,5 +1,8 @@
 # Virtualenvs for ./dev and .ci/run. Source it from the root of the checkout.
 
+# Without cached bytecode, each of the many test processes would compile TensorFlow again.
+unset PYTHONDONTWRITEBYTECODE
+
 # TensorFlow:Keras:Python. The oldest of each, a set between, and the newest of each.
 OLDEST=2.16:3.10:3.9
 SUPPORTED="$OLDEST 2.19:3.13:3.12 2.22:3.16:3.14"
@@ -13,7 +16,7 @@ environment() {
   echo "Setting up $dir. This happens once, and can take minutes." >&2
   [ -x "$dir/bin/pip" ] || "$python" -m venv "$dir" || return
   if command -v uv >/dev/null; then
-    uv pip install --quiet --compile-bytecode --python "$dir/bin/python" "$@" || return
+    uv pip install --quiet --python "$dir/bin/python" "$@" || return
   else
     "$dir/bin/python" -m pip install --quiet "$@" || return
   fi
