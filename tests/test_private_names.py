@@ -159,7 +159,9 @@ def traced():
 
 def graph_with_python():
     call = tf.function(lambda: tf.py_function(int, [], tf.int32), autograph=False)
-    return call.get_concrete_function().graph
+    graph = call.get_concrete_function().graph
+    # An older TensorFlow keeps the function for ever, in the outermost graph.
+    return graph if "_py_funcs_used_in_graph" in vars(graph) else graph.outer_graph
 
 
 def rows():
