@@ -161,7 +161,7 @@ def graph_with_python():
     call = tf.function(lambda: tf.py_function(int, [], tf.int32), autograph=False)
     graph = call.get_concrete_function().graph
     # An older TensorFlow keeps the function for ever, in the outermost graph.
-    return graph if "_py_funcs_used_in_graph" in vars(graph) else graph.outer_graph
+    return graph if hasattr(graph, "_py_funcs_used_in_graph") else graph.outer_graph
 
 
 def rows():
