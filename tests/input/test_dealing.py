@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -287,7 +288,11 @@ def is_freed(strategy, rank, folder):
     read(strategy, dataset)
     weak = weakref.ref(dataset)
     del dataset
+    for thread in threading.enumerate():
+        if thread.name == "shared_vars input":  # It may not have ended after the last read.
+            thread.join(10)
     gc.collect()
+    gc.collect()  # The first frees the reseeded copy, which holds the original.
     return weak() is None
 
 
