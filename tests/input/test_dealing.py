@@ -14,6 +14,7 @@ import tensorflow as tf
 import tf_keras
 
 import shared_vars
+from shared_vars._tf import waits
 from shared_vars.workers.relay import Relay
 from tests.multi_worker.conftest import launcher, run_cluster  # noqa: F401
 from tests.multi_worker.support import BATCH, assert_close, data, error_of, make_model
@@ -285,14 +286,15 @@ def failing(strategy, rank, folder):
 
 def is_freed(strategy, rank, folder):
     dataset = Dataset.range(8).shuffle(8).batch(4)
-    read(strategy, dataset)
+    # The watchdog would keep the stack of a call that it saw until its next look, seconds later.
+    with mock.patch.object(waits, "calls_in_progress", list):
+        read(strategy, dataset)
     weak = weakref.ref(dataset)
     del dataset
     for thread in threading.enumerate():
         if thread.name == "shared_vars input":  # It may not have ended after the last read.
             thread.join(10)
     gc.collect()
-    gc.collect()  # The first frees the reseeded copy, which holds the original.
     return weak() is None
 
 
