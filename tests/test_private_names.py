@@ -28,8 +28,8 @@ from shared_vars._tf import (
     keras_owners,
     keras_trainer,
     runtime,
+    variable_makers,
 )
-from shared_vars.variables import keras_weights
 from tests.support import ROOT, devices, mirrored
 
 pytestmark = pytest.mark.quick
@@ -345,7 +345,7 @@ def test_the_keras_variable_that_is_making_its_value():
     seen = []
 
     def creator(next_creator, **arguments):
-        seen.append(keras_weights.being_made()[0])
+        seen.append(variable_makers.keras_weight_and_layer()[0])
         return next_creator(**arguments)
 
     with tf.variable_creator_scope(creator):

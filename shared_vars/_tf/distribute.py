@@ -25,10 +25,14 @@ from tensorflow.python.saved_model import save_context
 _replica_thread = threading.local()
 
 
+def plain_variable_of(handle: Any) -> Any:
+    """The variable, or the copy of a mirrored one, that has this handle. None if unknown."""
+    return getattr(handle, "_parent_trackable", lambda: None)()
+
+
 def owner(handle: Any) -> Any:
     """The strategy in whose scope a variable was made, if any, given the variable's handle."""
-    variable = getattr(handle, "_parent_trackable", lambda: None)()
-    return getattr(variable, "_distribute_strategy", None)
+    return getattr(plain_variable_of(handle), "_distribute_strategy", None)
 
 
 def is_default(strategy: Any) -> bool:

@@ -14,6 +14,7 @@ from tensorflow.python.framework import c_api_util, func_graph, function_def_to_
 from tensorflow.python.framework.auto_control_deps_utils import READ_ONLY_RESOURCE_INPUTS_ATTR
 from tensorflow.python.ops import handle_data_util
 
+from shared_vars._tf.called_names import names_in
 from shared_vars._tf.protos import AttrValue, FunctionDef
 
 # These speak of the graph that the op is copied from.
@@ -52,8 +53,8 @@ def copy_op(op: Any, inputs: Sequence[Any], device: str, **attributes: Any) -> A
 
 def _names_called(graph: Any, node: Any) -> list[str]:
     """The functions that a NodeDef calls, by an attribute or as its op."""
-    names = [x.name for value in node.attr.values() for x in (value.func, *value.list.func)]
-    return list(filter(None, [*names, node.op * graph._is_function(node.op)]))
+    op, *in_attributes = names_in(node)
+    return [*in_attributes, op] if graph._is_function(op) else in_attributes
 
 
 def nodes_run_by(op: Any) -> Iterator[Any]:

@@ -34,6 +34,20 @@ def deferred_variable(frame: FrameType) -> Any:
     return keras_variable(frame) if frame.f_code.co_name == "_deferred_initialize" else None
 
 
+def keras_weight_and_layer() -> tuple[Any, Any]:
+    """The Keras 3 variable that is making its `tf.Variable`, and the nearest layer at work."""
+    frame: FrameType | None = sys._getframe()
+    weight = None
+    while frame is not None:
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module.startswith("keras.src.backend.tensorflow") and name == "_initialize":
+            weight = frame.f_locals["self"]
+        elif weight is not None and module == "keras.src.layers.layer" and "self" in frame.f_locals:
+            return weight, frame.f_locals["self"]
+        frame = frame.f_back
+    return weight, None
+
+
 def sublayers(layer: Any) -> list[Any]:
     """The layers that a Keras 3 layer holds directly."""
     return getattr(layer, "__dict__", {}).get("_layers", [])

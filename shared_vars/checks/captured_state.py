@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shared_vars._tf import func_graphs, runtime
+from shared_vars._tf import distribute, func_graphs, runtime
 
 
 class State:
@@ -33,11 +33,7 @@ class State:
         behind = {id(getattr(x.value, "storage", None)) for x in named}
         for handle, _ in self._saved:
             variable = func_graphs.variable_of(handle)
-            variable = (
-                getattr(handle, "_parent_trackable", lambda: None)()
-                if variable is None
-                else variable
-            )
+            variable = distribute.plain_variable_of(handle) if variable is None else variable
             if variable is not None and id(variable) not in behind:
                 self._variables.setdefault(
                     id(variable), (variable.name.partition(":")[0], variable)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from shared_vars.partition.observing import digest_of_values
 from shared_vars.workers.roster import Roster
 
 SAMPLE_ROWS = 256
@@ -25,8 +26,7 @@ def digest(value: Any) -> Any:
     """An int64 tensor that depends on the shapes and values in a nest."""
     with tf.device("CPU:0"):
         tensors = [x for tensor in tensors_in(value) for x in (tf.shape(tensor), tensor)]
-        prints = tf.concat([tf.fingerprint(tf.reshape(x, [1, -1])) for x in tensors], 1)
-        return tf.bitcast(tf.fingerprint(prints)[0], tf.int64)
+    return digest_of_values(tensors)
 
 
 class Sample(collections.Counter[int]):

@@ -98,13 +98,15 @@ class PackingReport(tables.Printable):
             groups.setdefault((skip.reason, skip.owner), []).append(skip.variable)
         for (reason, device), names in groups.items():
             owner = f", owned by {_short(device)}" if device else ""
-            lines.append(f"  skipped {_some(names)}: {reason}{owner}")
+            lines.append(f"  skipped {tables.some(names)}: {reason}{owner}")
         if self.sharded:
             size = sum(sum(each.part_bytes) for each in self.sharded)
-            lines.append(f"sharded {_some([x.variable for x in self.sharded])}: {size:,} bytes")
+            lines.append(
+                f"sharded {tables.some([x.variable for x in self.sharded])}: {size:,} bytes"
+            )
         lines += [f"not sharded: {skip.variable}: {skip.reason}" for skip in self.unsharded]
         if self.unmirrored:
-            lines.append(f"not mirrored: {_some(self.unmirrored)}: made outside the scope")
+            lines.append(f"not mirrored: {tables.some(self.unmirrored)}: made outside the scope")
         if len(self.devices) > 1:
             header = ("device", "weight bytes", "updates variables", "of bytes", "slot bytes")
             rows = [
@@ -221,10 +223,6 @@ def _bytes_on(position: int, value: Any, has_whole: bool) -> int:
 
 def _name(variable: Any) -> str:
     return getattr(variable, "path", variable.name)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _total(rows: Sequence[Sequence[int]], built: bool) -> DeviceLoad:

@@ -90,9 +90,8 @@ class Mesh:
 
     def _is_swapped(self, exchange: Exchange, tensor: Any) -> bool:
         """Whether two devices each add the other's term to their own, which gives equal bits."""
-        is_small = encoding.can_add(tensor) and tensor.shape.num_elements() < encoding.SMALL
         is_pair = self.workers == 1 and len(self.devices) == 2 and exchange.device is None
-        return is_pair and is_small and not self._has_chosen_reduction
+        return is_pair and encoding.is_small(tensor) and not self._has_chosen_reduction
 
     def _leaves_to_strategy(self, exchange: Exchange, tensor: Any) -> bool:
         """Whether the strategy's own reduction is asked for, or saves GPUs a second hop."""

@@ -66,8 +66,11 @@ def fingerprint(arguments: Sequence[Any]) -> Any:
     """A number that tells these arguments' values apart."""
     tensors = tf.nest.flatten(list(arguments), expand_composites=True)
     tensors = [x for x in tensors if x.dtype not in (tf.resource, tf.variant)]
-    if not tensors:
-        return 0
+    return digest_of_values(tensors) if tensors else 0
+
+
+def digest_of_values(tensors: Sequence[Any]) -> Any:
+    """An int64 tensor that depends on the values of dense tensors, and not on their shapes."""
     with tf.device("CPU:0"):
         prints = tf.concat([tf.fingerprint(tf.reshape(x, [1, -1])) for x in tensors], 1)
         return tf.bitcast(tf.fingerprint(prints)[0], tf.int64)

@@ -7,7 +7,7 @@ import dataclasses
 import weakref
 from typing import Any
 
-from shared_vars.reports.tables import Printable, table
+from shared_vars.reports.tables import Printable, some, table
 
 _RUNS_KEPT = 32
 _history: weakref.WeakKeyDictionary[Any, collections.deque[TracedRun]] = weakref.WeakKeyDictionary()
@@ -114,9 +114,8 @@ class TracingReport(Printable):
                 lines = table(("op", "count", "because", "layer", "at"), left)
                 tables.append(f"{run.step}, not compiled:\n{lines}")
             if names := run.unmirrored:
-                more = f" and {len(names) - 3} more" * (len(names) > 3)
                 title = f"{run.step}, not mirrored, since they were made outside the scope"
-                tables.append(f"{title}: {', '.join(names[:3])}{more}")
+                tables.append(f"{title}: {some(names)}")
         return "\n\n".join(tables)
 
 

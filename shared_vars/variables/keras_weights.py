@@ -5,29 +5,14 @@ from __future__ import annotations
 
 import copyreg
 import functools
-import sys
-from types import FrameType
 from typing import Any
 
 import tensorflow as tf
 
+from shared_vars._tf import keras_owners
 from shared_vars._tf.classes import added, is_wrapped, mix_in, wrap_method
 from shared_vars._tf.internals import dispatch
 from shared_vars.variables import anchors, one_device
-
-
-def being_made() -> tuple[Any, Any]:
-    """The Keras 3 variable that is making its `tf.Variable`, and the nearest layer at work."""
-    frame: FrameType | None = sys._getframe()
-    weight = None
-    while frame is not None:
-        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if module.startswith("keras.src.backend.tensorflow") and name == "_initialize":
-            weight = frame.f_locals["self"]
-        elif weight is not None and module == "keras.src.layers.layer" and "self" in frame.f_locals:
-            return weight, frame.f_locals["self"]
-        frame = frame.f_back
-    return weight, None
 
 
 def add_weights_in_scope(layer: Any, strategy: Any) -> None:
@@ -41,7 +26,7 @@ def add_weights_in_scope(layer: Any, strategy: Any) -> None:
         with one_device.scope_unless_in_one(strategy):
             return add(*args, **kwargs)
 
-    for each in layer._flatten_layers():
+    for each in keras_owners.layers_in(layer):
         if not is_wrapped(each.add_weight):
             wrap_method(each, "add_weight", add_weight)
 
@@ -79,6 +64,8 @@ class _ShardedWeight:
     @added
     def sparse_read(self: Any, indices: Any, name: Any = None) -> Any:
         """`tf.gather` calls this. Without it, it would read the whole table."""
-        if sys.modules["keras.src.backend.common.stateless_scope"].in_stateless_scope():
+        from shared_vars._tf import keras_layers  # This imports Keras.
+
+        if keras_layers.in_stateless_scope():
             return tf.gather(self.value, indices)
         return self._maybe_autocast(self._value.sparse_read(indices))

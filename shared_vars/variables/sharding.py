@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shared_vars._tf import distribute, runtime
+from shared_vars._tf import distribute, runtime, variable_makers
 from shared_vars.variables import keras_weights, mirrored_variables, one_device
 from shared_vars.variables.cuts import Cut
 from shared_vars.variables.sharded import SplitVariable, host_of
@@ -20,7 +20,7 @@ def create(strategy: Any, mirror: Callable[..., Any], **arguments: Any) -> Any:
     shape, dtype = tf.TensorShape(arguments.get("shape")), arguments.get("dtype")
     if dtype is not None and shape.is_fully_defined() and not is_large(shape, tf.as_dtype(dtype)):
         return mirror(**arguments)
-    weight, layer = keras_weights.being_made()
+    weight, layer = variable_makers.keras_weight_and_layer()
     reason = _reason_in_arguments(strategy, arguments, weight is not None)
     if reason is None:
         with tf.init_scope(), one_device.stop_recording(), tf.device(host_of(strategy)):

@@ -30,7 +30,7 @@ def is_from_outside(strategy: Any, variable: Any) -> bool:
 
 def weights_from_outside(strategy: Any, captured: Sequence[Any]) -> tuple[str, ...]:
     """The names of the trainable variables with one copy whose handles a graph captures."""
-    found = (getattr(x, "_parent_trackable", lambda: None)() for x in captured)
+    found = map(distribute.plain_variable_of, captured)
     plain = (x for x in found if x is not None and x.trainable and x._distribute_strategy is None)
     return tuple(x.name for x in plain if is_from_outside(strategy, x))
 

@@ -37,8 +37,7 @@ def bundle(program: Program, times: Mapping[Any, int]) -> bool:
 def _is_small_sum(node: Any) -> bool:
     if not isinstance(node, Exchange) or node.kind != "sum" or node.device is not None:
         return False
-    (term,) = node.inputs
-    return encoding.can_add(term) and term.shape.num_elements() < encoding.SMALL
+    return encoding.is_small(node.inputs[0])
 
 
 def _summed(program: Program, group: Sequence[Exchange]) -> list[Any]:

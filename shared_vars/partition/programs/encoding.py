@@ -21,6 +21,11 @@ def can_add(tensor: Any) -> bool:
     return tensor.shape.is_fully_defined() and tensor.dtype != tf.string
 
 
+def is_small(tensor: Any) -> bool:
+    """Whether `summed` takes it, and it may as well travel with others."""
+    return can_add(tensor) and tensor.shape.num_elements() < SMALL
+
+
 def summed(tensors: Sequence[Any], all_reduce: Callable[[Any], Any], terms: int) -> list[Any]:
     """Each tensor's sum. `all_reduce` gives the sum of so many `terms` for one vector of floats."""
     bits = 16 if terms <= 256 else 8  # float32 holds the sum of so many digits.
